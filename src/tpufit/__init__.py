@@ -1,0 +1,43 @@
+"""Pack data, check that a Keras job fits a TPU, train, resume exactly and export."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tpufit.data.dataset import Dataset as Dataset
+    from tpufit.data.packing import pack as pack
+    from tpufit.errors import TpufitError as TpufitError
+    from tpufit.exporting.export import export as export
+    from tpufit.inference.predictor import Predictor as Predictor
+    from tpufit.job import BuildContext as BuildContext
+    from tpufit.job import Job as Job
+    from tpufit.runtime.setup import setup as setup
+    from tpufit.training.fit import fit as fit
+    from tpufit.training.run import Run as Run
+
+__version__ = "0.1.0"
+
+# Names load on first use, so that `import tpufit` leaves the choice of backend to `setup`.
+_HOMES = {
+    "BuildContext": "tpufit.job",
+    "Dataset": "tpufit.data.dataset",
+    "Job": "tpufit.job",
+    "Predictor": "tpufit.inference.predictor",
+    "Run": "tpufit.training.run",
+    "TpufitError": "tpufit.errors",
+    "export": "tpufit.exporting.export",
+    "fit": "tpufit.training.fit",
+    "pack": "tpufit.data.packing",
+    "setup": "tpufit.runtime.setup",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tpufit' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

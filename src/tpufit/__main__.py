@@ -1,0 +1,3 @@
+from tpufit.cli import main
+
+main()

@@ -1,0 +1,55 @@
+"""How every command ends: text or one JSON object on stdout, and an exit code."""
+
+import contextlib
+import dataclasses
+import json
+import math
+import sys
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import typer
+
+from tpufit.errors import TpufitError
+
+JsonOption = Annotated[
+    bool, typer.Option("--json", help="Print one JSON object on stdout; progress goes to stderr.")
+]
+
+
+@dataclasses.dataclass
+class Outcome:
+    text: str = ""
+    fields: dict[str, Any] = dataclasses.field(default_factory=dict)
+    exit_code: int = 0
+
+
+@contextlib.contextmanager
+def reporting(as_json: bool) -> Iterator[Outcome]:
+    """Run a command's work, which fills in the outcome, and print that or the error."""
+    outcome = Outcome()
+    try:
+        # Keras and users' own code print too.
+        with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
+            try:
+                yield outcome
+            except OSError as error:
+                fix = "Check the path, its permissions and the free disk space."
+                raise TpufitError("file-error", str(error), fix) from error
+    except TpufitError as error:
+        print(f"Error ({error.code}): {error}", file=sys.stderr)
+        outcome = Outcome(fields={"error": error.to_json()}, exit_code=error.exit_code)
+    if as_json:
+        print(json.dumps(_strict(outcome.fields), default=str))
+    elif outcome.text:
+        print(outcome.text)
+    raise typer.Exit(outcome.exit_code)
+
+
+def _strict(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become null."""
+    if isinstance(value, dict):
+        return {key: _strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_strict(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

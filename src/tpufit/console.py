@@ -1,0 +1,98 @@
+"""What people see while tpufit works: a bar in terminals and notebooks, plain lines in logs."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Iterator
+from typing import Self, TextIO
+
+from tqdm import tqdm
+
+_SECONDS_BETWEEN_LOG_LINES = 15.0
+
+
+def in_notebook() -> bool:
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
+
+
+def _stream() -> TextIO:
+    # Notebooks paint stderr red.
+    return sys.stdout if in_notebook() else sys.stderr
+
+
+def say(text: str) -> None:
+    """Print a line above any bar that is showing."""
+    tqdm.write(text, file=_stream())
+    _stream().flush()
+
+
+def format_bytes(size: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size < 1024:
+            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+        size /= 1024
+    return f"{size:.1f} TiB"
+
+
+def format_seconds(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.1f} s"
+    if seconds < 3600:
+        return f"{seconds // 60:.0f} min {seconds % 60 // 1:.0f} s"
+    return f"{seconds // 3600:.0f} h {seconds % 3600 // 60:.0f} min"
+
+
+@contextlib.contextmanager
+def announce(activity: str) -> Iterator[None]:
+    """Name a slow activity that has no measurable progress, then say how long it took."""
+    say(f"{activity} ...")
+    started = time.monotonic()
+    yield
+    say(f"{activity} took {format_seconds(time.monotonic() - started)}")
+
+
+class Progress:
+    """Progress through `total` units of work; `total` is None where it is not known."""
+
+    def __init__(self, label: str, total: int | None, unit: str, done: int = 0) -> None:
+        self._label, self._total, self._unit = label, total, unit
+        self._done = self._done_at_start = done
+        self._started = self._last_line = time.monotonic()
+        self._bar = None
+        if in_notebook() or _stream().isatty():
+            self._bar = tqdm(
+                desc=label,
+                total=total,
+                initial=done,
+                file=_stream(),
+                leave=False,
+                dynamic_ncols=not in_notebook(),
+                bar_format="{desc} {bar:16} {n_fmt}/{total_fmt}{postfix}",
+            )
+
+    def advance(self, units: int = 1, detail: str | None = None) -> None:
+        """Count finished work. `detail` replaces the default rate and time left."""
+        self._done += units
+        now = time.monotonic()
+        if self._bar is not None:
+            self._bar.set_postfix_str(detail or self._pace(now), refresh=False)
+            self._bar.update(units)
+        elif now - self._last_line >= _SECONDS_BETWEEN_LOG_LINES:
+            self._last_line = now
+            count = f"{self._done:,}" + (f"/{self._total:,}" if self._total else "")
+            say(f"{self._label}: {count} {self._unit}, {detail or self._pace(now)}")
+
+    def _pace(self, now: float) -> str:
+        rate = (self._done - self._done_at_start) / max(now - self._started, 1e-9)
+        pace = f"{rate:,.0f} {self._unit}/s"
+        if self._total and rate:
+            pace += f", {format_seconds((self._total - self._done) / rate)} left"
+        return pace
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._bar is not None:
+            self._bar.close()

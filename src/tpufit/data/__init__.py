@@ -1,0 +1,1 @@
+"""Sources, the store, the data order and the loader."""

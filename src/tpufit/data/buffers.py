@@ -1,0 +1,34 @@
+"""Batch memory that is reused, because fresh pages cost as much as the copy that fills them."""
+
+import math
+import weakref
+from collections import defaultdict, deque
+
+import numpy as np
+
+_SMALLEST_POOLED_BYTES = 1 << 16
+# JAX takes host memory without a copy only at this alignment.
+_ALIGNMENT = 64
+
+
+class BufferPool:
+    """Hands out arrays whose memory comes back once nothing refers to it any more.
+
+    JAX holds a reference for as long as a transfer or a step reads a host array, and so does a
+    caller who keeps a batch, so neither can see it overwritten.
+    """
+
+    def __init__(self) -> None:
+        self._free: defaultdict[int, deque[np.ndarray]] = defaultdict(deque)
+
+    def empty(self, shape: tuple[int, ...], dtype: str) -> np.ndarray:
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        if size < _SMALLEST_POOLED_BYTES:
+            return np.empty(shape, dtype)
+        free = self._free[size]
+        block = free.pop() if free else np.empty(size + _ALIGNMENT, np.uint8)
+        start = -block.ctypes.data % _ALIGNMENT
+        # Through a memoryview, so that views of the result keep `lease` alive and not `block`.
+        lease = np.frombuffer(block.data[start : start + size], dtype)
+        weakref.finalize(lease, free.append, block)
+        return lease.reshape(shape)

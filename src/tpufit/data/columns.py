@@ -1,0 +1,130 @@
+"""Examples as flat dicts of named arrays, and back to the nests that Keras takes.
+
+A name is a path: `x`, `x/tokens` for a dict entry, `y/#0` for a tuple entry. Columns outside
+`x`, `y` and `sample_weight` are stored but never reach the model.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+from urllib.parse import quote, unquote
+
+import numpy as np
+
+from tpufit.errors import TpufitError
+
+ROLES = ("x", "y", "sample_weight")
+Arrays = dict[str, np.ndarray]
+
+# Accelerators compute in 32 bits.
+_DEVICE_DTYPES = {"float64": "float32", "int64": "int32", "uint64": "uint32"}
+
+
+@dataclass(frozen=True)
+class Column:
+    """The shape and dtype of one example's entry."""
+
+    shape: tuple[int, ...]
+    dtype: str
+
+    @classmethod
+    def of_batch(cls, array: np.ndarray) -> Self:
+        return cls(tuple(array.shape[1:]), array.dtype.name)
+
+    def on_device(self) -> "Column":
+        return Column(self.shape, _DEVICE_DTYPES.get(self.dtype, self.dtype))
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+def columns_to_json(columns: Mapping[str, Column]) -> dict[str, Any]:
+    return {name: {"shape": list(c.shape), "dtype": c.dtype} for name, c in columns.items()}
+
+
+def columns_from_json(content: Mapping[str, Any]) -> dict[str, Column]:
+    return {name: Column(tuple(c["shape"]), c["dtype"]) for name, c in content.items()}
+
+
+def describe_columns(columns: Mapping[str, Column]) -> str:
+    return ", ".join(f"{name}: {column}" for name, column in sorted(columns.items()))
+
+
+def role_of(name: str) -> str:
+    return name.partition("/")[0]
+
+
+def with_roles(columns: Mapping[str, Any], *roles: str) -> dict[str, Any]:
+    return {name: value for name, value in columns.items() if role_of(name) in roles}
+
+
+def flatten(nest: Any, name: str) -> dict[str, Any]:
+    """Name every leaf of `nest`. A list of numbers is a leaf; a list of arrays is a nest."""
+    if nest is None:
+        return {}
+    if isinstance(nest, Mapping):
+        children = {quote(str(key), safe=" "): child for key, child in nest.items()}
+    elif isinstance(nest, list | tuple) and nest and _holds_arrays(nest[0]):
+        children = {f"#{position}": child for position, child in enumerate(nest)}
+    else:
+        return {name: nest}
+    flat: dict[str, Any] = {}
+    for key, child in children.items():
+        flat |= flatten(child, f"{name}/{key}")
+    return flat
+
+
+def _holds_arrays(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return bool(value) and _holds_arrays(value[0])
+    return isinstance(value, Mapping) or (hasattr(value, "shape") and not np.isscalar(value))
+
+
+def unflatten(flat: Mapping[str, Any], name: str) -> Any:
+    """The nest that `flatten` took apart under `name`, or None if there is none."""
+    if name in flat:
+        return flat[name]
+    below = [path.removeprefix(f"{name}/") for path in flat if path.startswith(f"{name}/")]
+    keys = list(dict.fromkeys(path.partition("/")[0] for path in below))
+    if not keys:
+        return None
+    if keys[0].startswith("#"):
+        return tuple(unflatten(flat, f"{name}/#{position}") for position in range(len(keys)))
+    return {unquote(key): unflatten(flat, f"{name}/{key}") for key in keys}
+
+
+def to_keras(flat: Mapping[str, Any]) -> tuple[Any, ...]:
+    """`(x,)`, `(x, y)` or `(x, y, sample_weight)`, as a `train_step` receives it."""
+    parts = [unflatten(flat, role) for role in ROLES]
+    while parts[-1] is None:
+        parts.pop()
+    return tuple(parts)
+
+
+def convert(name: str, array: np.ndarray, dtype: str) -> np.ndarray:
+    """Cast a batch, refusing where whole numbers would wrap or fractions would be cut off."""
+    if array.dtype == dtype:
+        return array
+    with np.errstate(invalid="ignore", over="ignore"):
+        converted = array.astype(dtype)
+    if converted.dtype.kind in "iub" and not np.array_equal(converted, array):
+        raise TpufitError(
+            "bad-data",
+            f"{name} holds {array[converted != array].flat[0]}, which {dtype} cannot represent.",
+            f"Pass values that fit {dtype}, on the scale that the model is trained on.",
+        )
+    return converted
+
+
+def check_inputs(given: Mapping[str, Column], expected: Mapping[str, Column]) -> None:
+    """Refuse inputs whose names or shapes differ from those that the model was trained on."""
+
+    def shapes(columns: Mapping[str, Column]) -> dict[str, list[int]]:
+        return {name: list(column.shape) for name, column in with_roles(columns, "x").items()}
+
+    if shapes(given) != shapes(expected):
+        raise TpufitError(
+            "input-mismatch",
+            f"One example has the shape {shapes(given)}; the model trains on {shapes(expected)}.",
+            "Pass inputs like the training data, with the examples along the first axis.",
+        )

@@ -1,0 +1,1 @@
+"""Raw examples to arrays, by a spec that travels from dataset to run to bundle."""

@@ -1,0 +1,1 @@
+"""What hardware exists and what this machine has, without asking JAX."""

@@ -1,0 +1,37 @@
+"""Find TPU chips on the PCI bus, which works even when JAX cannot use them."""
+
+from pathlib import Path
+
+PCI_DEVICES = Path("/sys/bus/pci/devices")
+
+_GOOGLE_VENDOR = "0x1ae0"
+_GENERATIONS = {
+    "0x0027": "v3",
+    "0x005e": "v4",
+    "0x0062": "v5p",
+    "0x0063": "v5e",
+    "0x006f": "v6e",
+    "0x0076": "7x",
+}
+_V2_SUBSYSTEM = "0x004e"
+
+
+def tpu_chips(pci_devices: Path | None = None) -> list[str]:
+    """The generation of each TPU chip in this machine, such as `["v5e"] * 8`."""
+    chips = {}
+    for function in sorted((pci_devices or PCI_DEVICES).glob("*")):
+        generation = _GENERATIONS.get(_read(function / "device"))
+        if generation is None or _read(function / "vendor") != _GOOGLE_VENDOR:
+            continue
+        if generation == "v3" and _read(function / "subsystem_device") == _V2_SUBSYSTEM:
+            generation = "v2"
+        # One chip may show several PCI functions, which differ after the dot.
+        chips[function.name.rsplit(".", 1)[0]] = generation
+    return list(chips.values())
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip().lower()
+    except OSError:
+        return ""

@@ -1,0 +1,99 @@
+"""What to train, as a plain record."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any, Literal, get_args
+
+from tpufit.errors import TpufitError, check_choice, check_count
+
+Precision = Literal["auto", "float32", "mixed_bfloat16"]
+Sharding = Literal["auto", "data", "fsdp"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuildContext:
+    """What a builder that takes one argument is told.
+
+    Attributes:
+        input_spec: The `shape` (of one example) and `dtype` of each input, nested like `x`.
+        classes: The class names in label order, or None if the data has none.
+        pretrained: False when only the shapes matter, so that a download can be skipped.
+    """
+
+    input_spec: Any
+    classes: tuple[str, ...] | None
+    pretrained: bool
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Job:
+    """A model, its data and how to train it.
+
+    Example:
+        job = tpufit.Job(model=build, data=(x, y), validation=(x_val, y_val), epochs=5)
+
+    Attributes:
+        model: A function that returns a compiled Keras model and may take a `BuildContext`, or a
+            compiled model, whose precision is then already fixed.
+        data: A packed dataset or its path, or arrays as `(x, y)` or `(x, y, sample_weight)`.
+        validation: Data of the same kinds, evaluated after each epoch.
+        batch_size: Examples a step, over all devices together.
+        epochs: The epoch to stop after, counted from the start of the run.
+        seed: Decides the initial weights, dropout, the data order and augmentation.
+        callbacks: Keras callbacks.
+        augment: `augment(example, rng)` returns the changed training example, a dict of arrays.
+        class_weight: A weight for each class index or name; classes left out weigh 1.
+        steps_per_epoch: By default, enough steps to cover the data once.
+        precision: "auto" is mixed_bfloat16 on a TPU and float32 on CPU.
+        sharding: "data" copies the weights to each device, "fsdp" splits them over the devices.
+        microbatches: How many parts each batch is computed in; None leaves it to the planner.
+    """
+
+    model: Any
+    data: Any = field(repr=False)
+    validation: Any = field(default=None, repr=False)
+    batch_size: int = 128
+    epochs: int = 1
+    seed: int = 0
+    callbacks: Sequence[Any] = ()
+    augment: Callable[..., Any] | None = None
+    class_weight: Mapping[Any, float] | None = None
+    steps_per_epoch: int | None = None
+    precision: Precision = "auto"
+    sharding: Sharding = "auto"
+    microbatches: int | None = None
+
+    def __post_init__(self) -> None:
+        minimums = {"batch_size": 1, "epochs": 1, "seed": 0}
+        for name in ("steps_per_epoch", "microbatches"):
+            if getattr(self, name) is not None:
+                minimums[name] = 1
+        for name, minimum in minimums.items():
+            object.__setattr__(self, name, check_count(name, getattr(self, name), minimum))
+        check_choice("precision", self.precision, get_args(Precision))
+        check_choice("sharding", self.sharding, get_args(Sharding))
+        callbacks = self.callbacks or ()
+        is_sequence = isinstance(callbacks, Sequence)
+        object.__setattr__(self, "callbacks", tuple(callbacks) if is_sequence else (callbacks,))
+        if self.seed >= 2**32:
+            raise _bad_field("seed", self.seed, "a seed below 2**32")
+        if not callable(self.model):
+            raise _bad_field("model", self.model, "a compiled Keras model or a function for one")
+        if self.data is None:
+            raise _bad_field("data", None, "a packed dataset, its path, or arrays as (x, y)")
+        if self.augment is not None and not callable(self.augment):
+            raise _bad_field("augment", self.augment, "a function of (example, rng)")
+        if self.class_weight is not None and not _is_weight_table(self.class_weight):
+            raise _bad_field("class_weight", self.class_weight, "a dict such as {0: 1.0, 1: 5.0}")
+
+
+def _is_weight_table(table: object) -> bool:
+    return isinstance(table, Mapping) and all(
+        isinstance(weight, Real) and 0 <= float(weight) < math.inf for weight in table.values()
+    )
+
+
+def _bad_field(name: str, value: object, expected: str) -> TpufitError:
+    return TpufitError("bad-argument", f"{name} is {value!r:.200}.", f"Pass {expected}.")

@@ -1,0 +1,133 @@
+"""Get a ready model, with all its variables, out of a builder or a compiled model."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import keras
+
+from tpufit.console import say
+from tpufit.data.columns import Column, describe_columns, to_keras, unflatten
+from tpufit.errors import TpufitError
+from tpufit.job import BuildContext
+from tpufit.program.evaluation_steps import whole_test_step
+from tpufit.program.state import abstract, variables_of
+from tpufit.program.workload import Workload, device_columns
+from tpufit.runtime.keras_internals import all_layers, build_for_training
+from tpufit.runtime.setup import default_precision
+
+
+def resolve_precision(requested: str, device: Any) -> str:
+    """What `requested` means on `device`. A mixed policy that the user has set counts as auto."""
+    if requested != "auto":
+        return requested
+    current = keras.config.dtype_policy().name
+    return default_precision(device) if current == "float32" else str(current)
+
+
+def model_precision(model: keras.Model) -> str:
+    policies = {layer.dtype_policy.name for layer in all_layers(model)} - {"float32"}
+    return str(min(policies, default="float32"))
+
+
+def build_model(workload: Workload, precision: str, *, pretrained: bool) -> keras.Model:
+    job = workload.job
+    keras.utils.set_random_seed(job.seed)
+    with global_precision(precision):
+        if isinstance(job.model, keras.Model):
+            model = job.model
+            _note_fixed_precision(model, precision)
+        else:
+            model = call_builder(job.model, workload.columns, workload.data.classes, pretrained)
+        if not model.compiled or model.optimizer is None:
+            raise TpufitError(
+                "bad-model",
+                f"The model {model.name!r} has not been compiled with an optimizer.",
+                "Call model.compile(optimizer=..., loss=...) first.",
+            )
+        _create_variables(model, workload)
+    return model
+
+
+def call_builder(
+    builder: Any, columns: Mapping[str, Column], classes: tuple[str, ...] | None, pretrained: bool
+) -> keras.Model:
+    context = BuildContext(
+        input_spec=unflatten(columns, "x"), classes=classes, pretrained=pretrained
+    )
+    model = builder(context) if _takes_context(builder) else builder()
+    if not isinstance(model, keras.Model):
+        raise TpufitError(
+            "bad-model",
+            f"The builder returned {model!r:.200}.",
+            "End it with `return model`, where model is a compiled Keras 3 model.",
+        )
+    return model
+
+
+@contextlib.contextmanager
+def global_precision(precision: str) -> Iterator[None]:
+    before = keras.config.dtype_policy()
+    keras.config.set_dtype_policy(precision)
+    try:
+        yield
+    finally:
+        keras.config.set_dtype_policy(before)
+
+
+def _takes_context(builder: Any) -> bool:
+    """A parameter with a default, as in `build(width=64)`, is the builder's own."""
+    required = [
+        parameter.name
+        for parameter in inspect.signature(builder).parameters.values()
+        if parameter.default is parameter.empty
+        and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+    ]
+    if len(required) > 1:
+        raise TpufitError(
+            "bad-model",
+            f"The builder needs the arguments {required}.",
+            "A builder takes nothing, or one context. Bind the others with functools.partial.",
+        )
+    return bool(required)
+
+
+def _note_fixed_precision(model: keras.Model, wanted: str) -> None:
+    if model_precision(model) != wanted:
+        say(
+            f"The model is already built in {model_precision(model)}, so {wanted} does not apply. "
+            "Pass a function that builds it to let tpufit set the precision."
+        )
+
+
+@contextlib.contextmanager
+def explaining_mismatch(what: str, columns: Mapping[str, Column]) -> Iterator[None]:
+    """Turn what Keras raises on data that does not suit the model into a `TpufitError`."""
+    try:
+        yield
+    except (ValueError, TypeError, KeyError) as error:
+        raise TpufitError(
+            "input-mismatch",
+            f"The model does not accept {what} of {describe_columns(columns)}. Keras says: {error}",
+            "Make the model's input, output and loss agree with the data.",
+        ) from error
+
+
+def _create_variables(model: keras.Model, workload: Workload) -> None:
+    def shapes(columns: Mapping[str, Column]) -> dict[str, Any]:
+        return {
+            name: jax.ShapeDtypeStruct((workload.batch_size, *column.shape), column.dtype)
+            for name, column in columns.items()
+        }
+
+    with explaining_mismatch("examples", workload.columns):
+        build_for_training(model, to_keras(shapes(workload.columns)))
+    # Unsuitable validation data should not have to wait for the end of the first epoch.
+    columns = device_columns(workload.validation.columns) if workload.validation else {}
+    if columns and columns != workload.columns:
+        with explaining_mismatch("validation examples", columns):
+            state = abstract(variables_of(model))
+            jax.eval_shape(functools.partial(whole_test_step, model), state, shapes(columns))

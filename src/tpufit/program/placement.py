@@ -1,0 +1,75 @@
+"""Where state and batches live on the devices."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from tpufit.data.columns import Arrays, Column
+from tpufit.data.source import BatchLayout
+from tpufit.program.plan import Plan
+from tpufit.program.state import State
+
+AXIS = "devices"
+# Splitting a smaller variable saves less than gathering it costs.
+_SMALLEST_SPLIT_SIZE = 1 << 14
+
+
+class Placement:
+    """A one-dimensional mesh over `devices`, which need not be attached to this machine."""
+
+    def __init__(self, devices: Sequence[Any]) -> None:
+        self.mesh = Mesh(np.array(devices), (AXIS,))
+        self.replicated = NamedSharding(self.mesh, PartitionSpec())
+        self.by_row = NamedSharding(self.mesh, PartitionSpec(AXIS))
+
+    def state_shardings(self, variables: State, plan: Plan) -> State:
+        if plan.sharding == "data":
+            return jax.tree.map(lambda _: self.replicated, variables)
+        return jax.tree.map(lambda variable: self.split(tuple(variable.shape)), variables)
+
+    def split(self, shape: tuple[int, ...]) -> NamedSharding:
+        """Shard an array along its longest axis that divides among the devices."""
+        axes = [axis for axis, length in enumerate(shape) if length % self.mesh.size == 0]
+        if not axes or math.prod(shape) < _SMALLEST_SPLIT_SIZE:
+            return self.replicated
+        longest = max(axes, key=lambda axis: shape[axis])
+        return NamedSharding(self.mesh, PartitionSpec(*[None] * longest, AXIS))
+
+    def padded(self, rows: int) -> int:
+        return math.ceil(rows / self.mesh.size) * self.mesh.size
+
+    def batch_layout(self, rows: int) -> BatchLayout:
+        """Ask the sharding which rows of a batch this host's devices hold."""
+        slots = np.arange(self.padded(rows))
+        owned = self.by_row.addressable_devices_indices_map(slots.shape).values()
+        return BatchLayout(rows, np.sort(np.concatenate([slots[index] for index in owned])))
+
+    def abstract_batch(self, columns: Mapping[str, Column], rows: int) -> dict[str, Any]:
+        return {
+            name: jax.ShapeDtypeStruct((self.padded(rows), *c.shape), c.dtype, sharding=self.by_row)
+            for name, c in columns.items()
+        }
+
+    def put_batch(self, arrays: Arrays) -> dict[str, jax.Array]:
+        if self.by_row.is_fully_addressable:
+            return jax.device_put(arrays, self.by_row)
+        return jax.make_array_from_process_local_data(self.by_row, arrays)
+
+    def first_rows(self, batch: Any, rows: int) -> Any:
+        """Inside a step, drop the padding.
+
+        An argument must divide evenly among the devices, but a value inside a program need not.
+        Keras therefore sees only real rows, and every loss, metric and batch statistic is what
+        one device would compute.
+        """
+
+        def cut(array: jax.Array) -> jax.Array:
+            if len(array) == rows:
+                return array
+            return jax.lax.with_sharding_constraint(array[:rows], self.by_row)
+
+        return jax.tree.map(cut, batch)

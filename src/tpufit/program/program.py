@@ -1,0 +1,134 @@
+"""One program: the sharded steps of a model, for real devices or the compiler's description."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import keras
+import numpy as np
+
+from tpufit.data.columns import with_roles
+from tpufit.program import evaluation_steps
+from tpufit.program.compiled_step import CompiledStep, CompileWatcher, unwatched
+from tpufit.program.evaluation_steps import Forward
+from tpufit.program.placement import Placement
+from tpufit.program.plan import Plan
+from tpufit.program.state import State, abstract, variables_of
+from tpufit.program.train_step import Logs, count_finite, update, weigh_classes
+from tpufit.program.workload import Workload
+from tpufit.runtime.keras_internals import overrides
+
+
+class Program:
+    """The step functions of `model` on `devices`. Making one compiles and allocates nothing.
+
+    Attributes:
+        train: `((state, health), batch, rows)` to `((state, health), logs)`; donates its state.
+        evaluation_rows: The rows of an evaluation or prediction batch.
+    """
+
+    def __init__(
+        self,
+        model: keras.Model,
+        workload: Workload,
+        devices: Sequence[Any],
+        plan: Plan,
+        watcher: CompileWatcher = unwatched,
+    ) -> None:
+        self.model, self.workload, self.plan = model, workload, plan
+        self.placement = Placement(devices)
+        self.variables = variables_of(model)
+        self.shardings = self.placement.state_shardings(self.variables, plan)
+        self.evaluation_rows = max(1, workload.job.batch_size // plan.microbatches)
+        replicated = self.placement.replicated
+
+        def step(name: str, function: Any, **options: Any) -> CompiledStep:
+            return CompiledStep(name, jax.jit(function, **options), watcher)
+
+        self.train = step(
+            "train step",
+            self._train_step,
+            static_argnums=2,
+            donate_argnums=0,
+            out_shardings=((self.shardings, replicated), replicated),
+        )
+        scoring: dict[str, Any] = {
+            "static_argnums": 2,
+            "out_shardings": (self.shardings.metrics, replicated),
+        }
+        self.forward = step("forward pass", self._forward_pass)
+        self._score = CompiledStep("scoring", jax.jit(self._score_step, **scoring), unwatched)
+        self.test = step("test step", self._test_step, **scoring)
+        self._predict = step("predict step", self._predict_step)
+        self._is_separable: bool | None = None
+
+    def abstract_state(self) -> State:
+        return abstract(self.variables, self.shardings)
+
+    def health_at(self, step: int) -> jax.Array:
+        """The record of `count_finite` for a run whose first `step` losses were finite."""
+        return jax.device_put(np.array([step, step], np.int32), self.placement.replicated)
+
+    def evaluates_in_two_parts(self, state: State, batch: dict[str, Any]) -> bool:
+        if self._is_separable is None:
+            self._is_separable = not evaluation_steps.has_own_evaluation(
+                self.model
+            ) and evaluation_steps.is_separable(
+                self.model,
+                self.forward.jitted.trace(state.weights, with_roles(batch, "x")).out_info,
+                len(next(iter(batch.values()))),
+            )
+        return self._is_separable
+
+    def evaluate(self, state: State, batch: dict[str, Any], rows: int) -> tuple[list[Any], Logs]:
+        """The metric variables after the first `rows` rows of `batch`, and their results."""
+        state = state._replace(optimizer=[])
+        if not self.evaluates_in_two_parts(state, batch):
+            return self.test(state, batch, rows)
+        passed = self.forward(state.weights, with_roles(batch, "x"))
+        return self._score((state, passed._replace(losses=[])), batch, rows)
+
+    def predict(self, state: State, batch: dict[str, Any]) -> Any:
+        if overrides(self.model, keras.Model, "predict_step"):
+            return self._predict(state.weights, with_roles(batch, "x"))
+        return self.forward(state.weights, with_roles(batch, "x")).outputs
+
+    @functools.cached_property
+    def is_sound(self) -> Any:
+        """A function of a state: are the trained weights finite, and is nothing else NaN?"""
+
+        def is_sound(state: State) -> jax.Array:
+            checks = [jnp.isfinite(array).all() for array in state.trainable]
+            checks += [~jnp.isnan(array).any() for array in state.non_trainable + state.optimizer]
+            return jnp.array(checks).all()
+
+        return jax.jit(is_sound, out_shardings=self.placement.replicated)
+
+    def _train_step(
+        self, carried: tuple[State, jax.Array], batch: dict[str, Any], rows: int
+    ) -> tuple[tuple[State, jax.Array], Logs]:
+        state, health = carried
+        batch = self.placement.first_rows(batch, rows)
+        if self.workload.class_weight:
+            batch = weigh_classes(batch, self.workload.class_weight)
+        state, logs = update(self.model, state, batch)
+        return (state, count_finite(health, logs)), logs
+
+    def _forward_pass(self, weights: Any, batch: dict[str, Any]) -> Forward:
+        return evaluation_steps.forward(self.model, weights, batch)
+
+    def _predict_step(self, weights: Any, batch: dict[str, Any]) -> Any:
+        return evaluation_steps.predict(self.model, weights, batch)
+
+    def _score_step(
+        self, carried: tuple[State, Forward], batch: dict[str, Any], rows: int
+    ) -> tuple[list[Any], Logs]:
+        state, passed = carried
+        batch, passed = self.placement.first_rows((batch, passed), rows)
+        return evaluation_steps.score(self.model, state, batch, passed)
+
+    def _test_step(self, state: State, batch: dict[str, Any], rows: int) -> tuple[list[Any], Logs]:
+        batch = self.placement.first_rows(batch, rows)
+        return evaluation_steps.whole_test_step(self.model, state, batch)

@@ -1,0 +1,96 @@
+"""A job with its data opened and its sizes settled."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any, Self
+
+from tpufit.data.columns import ROLES, Column, with_roles
+from tpufit.data.opening import open_source
+from tpufit.data.source import BatchLayout, Source
+from tpufit.errors import TpufitError
+from tpufit.job import Job
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What the step functions depend on, apart from the model and the devices.
+
+    Attributes:
+        columns: What a training example looks like on the device, after augmentation.
+        batch_size: Rows in a training batch: the job's, or all the examples if they are fewer.
+    """
+
+    job: Job
+    data: Source
+    validation: Source | None
+    columns: dict[str, Column]
+    batch_size: int
+    steps_per_epoch: int
+    class_weight: dict[int, float] | None
+
+    @classmethod
+    def of(cls, job: Job) -> Self:
+        data = open_source(job.data)
+        validation = None if job.validation is None else open_source(job.validation)
+        columns = data.columns
+        if job.augment is not None:
+            sample = next(data.shuffled(BatchLayout.whole(1), job.seed, augment=job.augment))
+            columns = {name: Column.of_batch(array) for name, array in sample.arrays.items()}
+        if validation is not None:
+            _check_classes(data, validation)
+        batch_size = min(job.batch_size, data.examples or job.batch_size)
+        return cls(
+            job=job,
+            data=data,
+            validation=validation,
+            columns=device_columns(columns),
+            batch_size=batch_size,
+            steps_per_epoch=job.steps_per_epoch or _steps_to_cover(data, batch_size),
+            class_weight=_weights_by_index(job.class_weight, data) if job.class_weight else None,
+        )
+
+
+def device_columns(columns: Mapping[str, Column]) -> dict[str, Column]:
+    """The columns that reach the model, in the dtypes that they have there."""
+    return {name: column.on_device() for name, column in with_roles(columns, *ROLES).items()}
+
+
+def _steps_to_cover(data: Source, batch_size: int) -> int:
+    if data.examples is None:
+        raise TpufitError(
+            "bad-argument", "The data does not say how long it is.", "Pass steps_per_epoch."
+        )
+    return math.ceil(data.examples / batch_size)
+
+
+def _check_classes(data: Source, validation: Source) -> None:
+    if data.classes and validation.classes and data.classes != validation.classes:
+        raise TpufitError(
+            "input-mismatch",
+            f"The validation classes are {list(validation.classes)}, "
+            f"but the training classes are {list(data.classes)}.",
+            "Pack both with the same classes, or split one dataset.",
+        )
+
+
+def _weights_by_index(weights: Mapping[Any, float], data: Source) -> dict[int, float]:
+    if "y" not in data.columns:
+        raise TpufitError(
+            "bad-argument",
+            f"class_weight needs one label array, but the data has {list(data.columns)}.",
+            "Pass (x, y, sample_weight) instead.",
+        )
+    classes = data.classes or ()
+    by_index = {}
+    for key, weight in weights.items():
+        index = classes.index(key) if key in classes else key
+        if not isinstance(index, Integral) or not 0 <= int(index) < (len(classes) or math.inf):
+            raise TpufitError(
+                "bad-argument",
+                f"class_weight has the key {key!r}.",
+                "Use class indices" + (f" or names from {list(classes)}." if classes else "."),
+            )
+        by_index[int(index)] = float(weight)
+    return by_index

@@ -1,0 +1,63 @@
+"""The few things tpufit needs from Keras that have no public API. Tests cover each."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
+
+
+def all_layers(model: keras.Model) -> list[keras.Layer]:
+    """The model and every layer inside it, at any depth."""
+    return list(model._flatten_layers())
+
+
+def build_for_training(model: keras.Model, batch: Any) -> None:
+    """Create the variables of the model, its metrics and its optimizer from a batch's shapes."""
+    model._symbolic_build(data_batch=batch)
+
+
+def loss_tracker(model: keras.Model) -> keras.Metric:
+    return model._loss_tracker
+
+
+def get_mask(tensor: Any) -> Any:
+    return get_keras_mask(tensor)
+
+
+def set_mask(tensor: Any, mask: Any) -> None:
+    set_keras_mask(tensor, mask)
+
+
+def offer_state(model: keras.Model, state: Sequence[Sequence[Any]]) -> None:
+    """Have Keras write `state` to the variables if, and only if, a callback asks for the model."""
+    groups = ("trainable", "non_trainable", "optimizer", "metrics")
+    offered = {f"{group}_variables": values for group, values in zip(groups, state, strict=True)}
+    vars(model).update(_jax_state=offered, _jax_state_synced=False)
+
+
+def withdraw_state(model: keras.Model) -> bool:
+    """End the offer, and tell whether a callback took it up."""
+    was_taken = bool(model._jax_state_synced)
+    vars(model).update(_jax_state=None, _jax_state_synced=True)
+    return was_taken
+
+
+def refresh_derived_state(model: keras.Model) -> None:
+    """Update what `Normalization` caches from its weights."""
+    for layer in all_layers(model):
+        if isinstance(layer, keras.layers.Normalization):
+            layer.finalize_state()
+
+
+def overrides(instance: Any, base: type, *methods: str) -> bool:
+    """Whether any of `methods` differs from the one in `base`, by subclass or by assignment."""
+    return any(
+        name in vars(instance) or getattr(type(instance), name) is not getattr(base, name)
+        for name in methods
+    )
+
+
+def inference_mode(model: keras.Model) -> dict[str, bool]:
+    """The keyword that turns training off, for models whose `call` takes it."""
+    return {"training": False} if model._call_has_training_arg else {}

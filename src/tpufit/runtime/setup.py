@@ -1,0 +1,183 @@
+"""`setup`: choose the backend, find the hardware, and say what the process runs on."""
+
+import importlib.util
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tpufit.console import format_bytes
+from tpufit.errors import TpufitError, check_choice, check_count
+from tpufit.hardware.detection import tpu_chips
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What `setup` found. `memory_bytes` is per device, or the host's memory on CPU."""
+
+    platform: str
+    device_kind: str
+    device_count: int
+    memory_bytes: int
+    precision: str
+
+    def __str__(self) -> str:
+        memory = format_bytes(self.memory_bytes)
+        if self.platform != "cpu":
+            return f"{self.device_count} x {self.device_kind}, {memory} each, {self.precision}"
+        kind = "CPU" if self.device_count == 1 else "simulated CPU device"
+        return f"{self.device_count} x {kind}, {memory} of host memory, {self.precision}"
+
+
+_machine: Machine | None = None
+
+
+def setup(*, require: str | None = None, simulate: int | None = None) -> Machine:
+    """Prepare JAX and Keras and print what they run on. Call it before `import keras`.
+
+    Example:
+        tpufit.setup(require="tpu")
+
+    Args:
+        require: "tpu", "gpu" or "cpu": fail unless that is what JAX found.
+        simulate: Use this many virtual CPU devices instead of the hardware.
+    """
+    global _machine
+    check_choice("require", require, (None, "tpu", "gpu", "cpu"))
+    select_jax_backend()
+    if simulate is not None:
+        _simulate_devices(check_count("simulate", simulate))
+    _enable_compile_cache()
+    devices = _find_devices()
+    platform = devices[0].platform
+    chose_cpu = simulate is not None or require == "cpu"
+    if platform != "tpu" and (require == "tpu" or (not chose_cpu and tpu_chips())):
+        raise _no_tpu_error(platform)
+    if require not in (None, platform):
+        raise TpufitError(
+            "accelerator-mismatch",
+            f"A {require} is required, but JAX runs on {platform}.",
+            'For a GPU, select one in the notebook\'s settings and pip install "jax[cuda12]". '
+            "For the CPU, set JAX_PLATFORMS=cpu.",
+        )
+
+    import keras
+
+    if keras.config.dtype_policy().name == "float32":
+        keras.config.set_dtype_policy(default_precision(devices[0]))
+    _machine = Machine(
+        platform=platform,
+        device_kind=devices[0].device_kind,
+        device_count=len(devices),
+        memory_bytes=_memory_bytes(),
+        precision=keras.config.dtype_policy().name,
+    )
+    print(f"tpufit: {_machine}", flush=True)
+    return _machine
+
+
+def ensure_setup() -> Machine:
+    return _machine or setup()
+
+
+def select_jax_backend() -> None:
+    keras = sys.modules.get("keras")
+    backend = "jax" if keras is None else keras.backend.backend()
+    if backend != "jax":
+        raise TpufitError(
+            "wrong-backend",
+            f"Keras is already imported, on the {backend} backend; tpufit needs jax.",
+            "Restart Python and call tpufit.setup() before importing keras or tensorflow, "
+            "or set KERAS_BACKEND=jax.",
+        )
+    os.environ["KERAS_BACKEND"] = "jax"
+
+
+def default_precision(device: Any) -> str:
+    # GPUs compute in bfloat16 from Ampere on; Kaggle's T4 would only emulate it.
+    capability = str(getattr(device, "compute_capability", "0")).partition(".")[0]
+    is_recent_gpu = device.platform == "gpu" and capability.isdecimal() and int(capability) >= 8
+    return "mixed_bfloat16" if device.platform == "tpu" or is_recent_gpu else "float32"
+
+
+def cache_folder() -> Path:
+    if folder := os.environ.get("TPUFIT_CACHE"):
+        return Path(folder)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tpufit"
+
+
+def _simulate_devices(count: int) -> None:
+    import jax
+
+    jax.config.update("jax_platforms", "cpu")
+    try:
+        jax.config.update("jax_num_cpu_devices", count)
+    except RuntimeError:
+        if (jax.default_backend(), jax.local_device_count()) != ("cpu", count):
+            raise TpufitError(
+                "already-started",
+                f"JAX has already started with {jax.local_device_count()} "
+                f"{jax.default_backend()} device(s), so it cannot simulate {count}.",
+                "Restart Python and call tpufit.setup(simulate=...) first.",
+            ) from None
+
+
+def _enable_compile_cache() -> None:
+    import jax
+
+    if jax.config.values["jax_compilation_cache_dir"] is not None:
+        return
+    folder = cache_folder() / "xla"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return  # A read-only home costs compile time and nothing else.
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+
+
+def _find_devices() -> list[Any]:
+    import jax
+
+    try:
+        return list(jax.devices())
+    except RuntimeError as error:
+        is_busy = "already in use" in str(error) or "busy" in str(error)
+        raise TpufitError(
+            "tpu-busy" if is_busy else "backend-failed",
+            f"JAX could not start its devices: {error}",
+            "Run `tpufit doctor` for the cause. A TPU serves one process at a time, "
+            "and stays busy for up to 30 s after that process ends.",
+        ) from error
+
+
+def _no_tpu_error(platform: str) -> TpufitError:
+    import jax
+
+    chips = tpu_chips()
+    if not chips:
+        return TpufitError(
+            "accelerator-mismatch",
+            f"A TPU is required, but this machine has none on its PCI bus; JAX runs on {platform}.",
+            "Kaggle: Settings > Accelerator > TPU. Colab: Runtime > Change runtime type.",
+        )
+    seen = f"This machine has {len(chips)} TPU {chips[0]} chip(s), but JAX runs on {platform}"
+    platforms = jax.config.values["jax_platforms"]
+    if platforms and "tpu" not in platforms:
+        cause = f"JAX_PLATFORMS is {platforms!r}"
+        fix = 'Unset JAX_PLATFORMS. To use the CPU on purpose, pass require="cpu" (--require cpu).'
+    elif importlib.util.find_spec("libtpu") is None:
+        cause = "libtpu is not installed"
+        fix = f'Run pip install "jax[tpu]=={jax.__version__}" and restart Python.'
+    else:
+        cause = "libtpu could not open them, most often because another process holds them"
+        fix = "Run `tpufit doctor` to see which process, stop it and restart Python."
+    return TpufitError("cpu-fallback", f"{seen}: {cause}.", fix)
+
+
+def _memory_bytes() -> int:
+    import jax
+
+    statistics = jax.local_devices()[0].memory_stats() or {}
+    host_bytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return int(statistics.get("bytes_limit", host_bytes))

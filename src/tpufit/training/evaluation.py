@@ -1,0 +1,98 @@
+"""Evaluate and predict over every row of a source, once."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from tpufit.console import Progress
+from tpufit.data.source import Source
+from tpufit.program.program import Program
+from tpufit.program.state import State
+from tpufit.training.prefetch import BATCHES_AHEAD, DeviceBatch, Prefetcher
+
+
+def to_host(arrays: Any) -> Any:
+    """NumPy copies of device arrays, also of those that other hosts hold a part of."""
+
+    def fetch(array: jax.Array) -> np.ndarray:
+        if array.is_fully_addressable or array.is_fully_replicated:
+            return np.array(array)
+        return multihost_utils.process_allgather(array, tiled=True)
+
+    return jax.tree.map(fetch, arrays)
+
+
+def plain_logs(logs: dict[str, Any]) -> dict[str, Any]:
+    """Floats, or lists of floats for a metric with a value per class."""
+    return {name: value.astype(float).tolist() for name, value in to_host(logs).items()}
+
+
+class MetricReset:
+    """Fresh metric variables on the devices, as `model.reset_metrics` defines them."""
+
+    def __init__(self, program: Program) -> None:
+        program.model.reset_metrics()
+        self._values = [np.array(variable.value) for variable in program.variables.metrics]
+        self._shardings = program.shardings.metrics
+
+    def __call__(self) -> list[jax.Array]:
+        return jax.device_put([value.copy() for value in self._values], self._shardings)
+
+
+def evaluate(
+    program: Program,
+    state: State,
+    source: Source,
+    around_batch: Callable[[int, Callable[[], Any]], Any] = lambda index, step: step(),
+) -> dict[str, Any]:
+    """The metrics of `source`; `state` brings metric variables that have been reset."""
+    in_flight: deque[Any] = deque()
+
+    for index, batch in enumerate(_batches(program, source, "Evaluating")):
+
+        def step(batch: DeviceBatch = batch) -> Any:
+            nonlocal state
+            metrics, logs = program.evaluate(state, batch.arrays, batch.rows)
+            state = state._replace(metrics=metrics)
+            return logs
+
+        in_flight.append(around_batch(index, step))
+        if len(in_flight) > BATCHES_AHEAD:
+            jax.block_until_ready(in_flight.popleft())
+    return plain_logs(in_flight[-1])
+
+
+def predict(program: Program, state: State, source: Source) -> Any:
+    """The model's outputs for `source`, with half-precision outputs widened to float32."""
+    parts: list[Any] = []
+    in_flight: deque[tuple[Any, int]] = deque()
+
+    def collect() -> None:
+        outputs, rows = in_flight.popleft()
+        parts.append(jax.tree.map(lambda array: _widened(array[:rows]), to_host(outputs)))
+
+    for batch in _batches(program, source, "Predicting"):
+        in_flight.append((program.predict(state, batch.arrays), batch.rows))
+        if len(in_flight) > 1:
+            collect()
+    collect()
+    return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
+
+
+def _widened(array: np.ndarray) -> np.ndarray:
+    return array.astype(np.float32) if array.dtype.name in ("bfloat16", "float16") else array
+
+
+def _batches(program: Program, source: Source, label: str) -> Iterator[DeviceBatch]:
+    layout = program.placement.batch_layout(program.evaluation_rows)
+    with (
+        Prefetcher(source.in_order(layout), program.placement) as batches,
+        Progress(label, source.examples, "examples") as progress,
+    ):
+        for batch in batches:
+            yield batch
+            progress.advance(batch.rows)

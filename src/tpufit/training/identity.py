@@ -1,0 +1,108 @@
+"""What must stay the same for a run to continue, and how to name a difference."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from tpufit.data.columns import describe_columns
+from tpufit.data.source import Source
+from tpufit.errors import TpufitError
+from tpufit.program.program import Program
+from tpufit.runtime.keras_internals import all_layers
+
+# Names drift when a notebook cell runs again, and the precision may follow the hardware.
+_UNSTABLE_SETTINGS = {"name", "dtype", "flash_attention"}
+_MOST_DIFFERENCES_NAMED = 5
+
+
+def identify(program: Program) -> dict[str, Any]:
+    workload, model = program.workload, program.model
+    identity = {
+        "data": _describe_source(workload.data),
+        "validation data": workload.validation and _describe_source(workload.validation),
+        "batch size": workload.batch_size,
+        "steps per epoch": workload.steps_per_epoch,
+        "seed": workload.job.seed,
+        "class weights": workload.class_weight,
+        "model": {
+            "layers": [_describe_layer(layer) for layer in all_layers(model)[1:]],
+            "optimizer": type(model.optimizer).__name__,
+            "loss": [_loss_name(loss) for loss in keras.tree.flatten(model.loss)],
+        }
+        | {
+            f"{group} variables": [f"{v.dtype}{list(v.shape)}" for v in variables]
+            for group, variables in program.variables._asdict().items()
+        },
+    }
+    return dict(json.loads(json.dumps(identity)))
+
+
+def require_same(run_dir: Path, stored: dict[str, Any], current: dict[str, Any]) -> None:
+    differences = list(_differences("", stored, current))
+    if not differences:
+        return
+    lines = [f"  {difference}" for difference in differences[:_MOST_DIFFERENCES_NAMED]]
+    if len(differences) > len(lines):
+        lines.append(f"  and {len(differences) - len(lines)} more")
+    raise TpufitError(
+        "run-mismatch",
+        "\n".join([f"{run_dir} belongs to another job:", *lines]),
+        f"Nothing in {run_dir} was changed. Train into a new folder, or undo the change to resume.",
+    )
+
+
+def _describe_source(source: Source) -> dict[str, Any]:
+    return {
+        "examples": source.examples,
+        "columns": describe_columns(source.columns),
+        "content": source.fingerprint(),
+    }
+
+
+def _describe_layer(layer: keras.Layer) -> dict[str, Any]:
+    try:
+        config = {} if isinstance(layer, keras.Model) else layer.get_config()
+    except NotImplementedError:
+        config = {}
+    settings = {k: v for k, v in config.items() if k not in _UNSTABLE_SETTINGS and _is_plain(v)}
+    return {"class": type(layer).__name__, "settings": settings}
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    # NaN equals nothing, so it could never match.
+    return value is None or (type(value) in (bool, int, float, str) and value == value)
+
+
+def _loss_name(loss: Any) -> str | None:
+    """One spelling for "mse", its function and its class."""
+    if loss is None:
+        return None
+    resolved = keras.losses.get(loss) if isinstance(loss, str) else loss
+    name = getattr(resolved, "__name__", type(resolved).__name__)
+    return name.replace("_", "").lower()
+
+
+def _differences(path: str, stored: Any, current: Any) -> Iterator[str]:
+    if isinstance(stored, dict) and isinstance(current, dict):
+        # A setting that only one side has comes from another Keras version, not another model.
+        is_settings = path.endswith("settings")
+        for key in stored | current:
+            if not is_settings or (key in stored and key in current):
+                yield from _differences(f"{path} {key}", stored.get(key), current.get(key))
+    elif (
+        isinstance(stored, list)
+        and isinstance(current, list)
+        and path.endswith(("layers", "variables"))
+    ):
+        if len(stored) != len(current):
+            yield f"{path.strip()}: the run has {len(stored)}, this job has {len(current)}"
+        else:
+            for position, (old, new) in enumerate(zip(stored, current, strict=True)):
+                yield from _differences(f"{path}[{position}]", old, new)
+    elif stored != current:
+        yield f"{path.strip()}: the run has {stored}, this job has {current}"

@@ -1,0 +1,62 @@
+"""`Run`: what `fit` returns."""
+
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from tpufit.data.opening import open_inputs, open_source
+from tpufit.program.building import explaining_mismatch
+from tpufit.program.program import Program
+from tpufit.program.state import State, read_variables
+from tpufit.run_record import RunRecord
+from tpufit.training import evaluation
+from tpufit.training.evaluation import MetricReset
+
+
+class Run:
+    """A trained model with its history.
+
+    Attributes:
+        path: The run directory.
+        model: The Keras model, holding the trained weights.
+        history: For each metric, one value an epoch.
+        step: How many steps have been trained.
+        finished: False if training stopped early and the same call would continue it.
+    """
+
+    def __init__(
+        self, path: Path, record: RunRecord, program: Program, fresh_metrics: MetricReset
+    ) -> None:
+        self.path = path
+        self.model: keras.Model = program.model
+        self.history = record.history
+        self.step = record.step
+        self.finished = record.status == "finished"
+        self._program, self._fresh_metrics = program, fresh_metrics
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __repr__(self) -> str:
+        return (
+            f"<Run {self.path}: {'finished' if self.finished else 'stopped'} at step {self.step}>"
+        )
+
+    def evaluate(self, data: Any) -> dict[str, Any]:
+        """The loss and metrics over every row of `data`, which is of any kind that `Job` takes."""
+        source = open_source(data)
+        with explaining_mismatch("examples", source.columns):
+            return evaluation.evaluate(self._program, self._state(), source)
+
+    def predict(self, x: Any) -> Any:
+        """The model's outputs for every row of `x`, as NumPy arrays nested like the outputs."""
+        source = open_inputs(x)
+        with explaining_mismatch("inputs", source.columns):
+            return evaluation.predict(self._program, self._state(), source)
+
+    def _state(self) -> State:
+        """Read from the model each time, since the user may have changed its weights."""
+        variables, shardings = self._program.variables, self._program.shardings
+        trainable, others = read_variables(variables.weights, shardings.weights, donating=False)
+        return State(trainable, others, [], self._fresh_metrics())
