@@ -1,0 +1,1 @@
+"""From measurements, logs and notebooks to findings, without JAX or Keras."""
