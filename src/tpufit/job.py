@@ -1,6 +1,7 @@
 """What to train, as a plain record."""
 
 import math
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
@@ -10,6 +11,13 @@ from tpufit.errors import TpufitError, check_choice, check_count
 
 Precision = Literal["auto", "float32", "mixed_bfloat16"]
 Sharding = Literal["auto", "data", "fsdp"]
+
+
+class DefaultBatchSize(int):
+    """A batch size that nobody chose, which gives way to that of a source of whole batches."""
+
+
+_DEFAULT_BATCH_SIZE = DefaultBatchSize(128)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,9 +45,11 @@ class Job:
     Attributes:
         model: A function that returns a compiled Keras model and may take a `BuildContext`, or a
             compiled model, whose precision is then already fixed.
-        data: A packed dataset or its path, or arrays as `(x, y)` or `(x, y, sample_weight)`.
+        data: A packed dataset or its path, arrays as `(x, y)` or `(x, y, sample_weight)`, a
+            generator function, a PyDataset, a tf.data or torch dataset, or any indexable.
         validation: Data of the same kinds, evaluated after each epoch.
-        batch_size: Examples a step, over all devices together.
+        batch_size: Examples a step, over all devices together. By default 128, or the size of
+            the data's own batches.
         epochs: The epoch to stop after, counted from the start of the run.
         seed: Decides the initial weights, dropout, the data order and augmentation.
         callbacks: Keras callbacks.
@@ -49,12 +59,13 @@ class Job:
         precision: "auto" is mixed_bfloat16 on a TPU and float32 on CPU.
         sharding: "data" copies the weights to each device, "fsdp" splits them over the devices.
         microbatches: How many parts each batch is computed in; None leaves it to the planner.
+        cache: A folder in which Python sources are packed once, and then read at memory speed.
     """
 
     model: Any
     data: Any = field(repr=False)
     validation: Any = field(default=None, repr=False)
-    batch_size: int = 128
+    batch_size: int = _DEFAULT_BATCH_SIZE
     epochs: int = 1
     seed: int = 0
     callbacks: Sequence[Any] = ()
@@ -64,9 +75,12 @@ class Job:
     precision: Precision = "auto"
     sharding: Sharding = "auto"
     microbatches: int | None = None
+    cache: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
-        minimums = {"batch_size": 1, "epochs": 1, "seed": 0}
+        minimums = {"epochs": 1, "seed": 0}
+        if not isinstance(self.batch_size, DefaultBatchSize):
+            minimums["batch_size"] = 1
         for name in ("steps_per_epoch", "microbatches"):
             if getattr(self, name) is not None:
                 minimums[name] = 1
@@ -83,6 +97,8 @@ class Job:
             raise _bad_field("model", self.model, "a compiled Keras model or a function for one")
         if self.data is None:
             raise _bad_field("data", None, "a packed dataset, its path, or arrays as (x, y)")
+        if not isinstance(self.cache, str | os.PathLike | None):
+            raise _bad_field("cache", self.cache, 'a folder, such as "cache"')
         if self.augment is not None and not callable(self.augment):
             raise _bad_field("augment", self.augment, "a function of (example, rng)")
         if self.class_weight is not None and not _is_weight_table(self.class_weight):

@@ -22,28 +22,45 @@ _DEVICE_DTYPES = {"float64": "float32", "int64": "int32", "uint64": "uint32"}
 
 @dataclass(frozen=True)
 class Column:
-    """The shape and dtype of one example's entry."""
+    """The shape and dtype of one example's entry.
+
+    If `bucketed`, each batch pads the first axis to one of a few lengths, and `shape` has the
+    longest of those that is known so far.
+    """
 
     shape: tuple[int, ...]
     dtype: str
+    bucketed: bool = False
+
+    @property
+    def declared_shape(self) -> tuple[int | None, ...]:
+        """The shape that a model or an exported signature must accept."""
+        return (None, *self.shape[1:]) if self.bucketed else self.shape
 
     @classmethod
     def of_batch(cls, array: np.ndarray) -> Self:
         return cls(tuple(array.shape[1:]), array.dtype.name)
 
     def on_device(self) -> "Column":
-        return Column(self.shape, _DEVICE_DTYPES.get(self.dtype, self.dtype))
+        return Column(self.shape, _DEVICE_DTYPES.get(self.dtype, self.dtype), self.bucketed)
 
     def __str__(self) -> str:
-        return f"{self.dtype}{list(self.shape)}"
+        return f"{self.dtype}{list(self.declared_shape)}"
 
 
 def columns_to_json(columns: Mapping[str, Column]) -> dict[str, Any]:
-    return {name: {"shape": list(c.shape), "dtype": c.dtype} for name, c in columns.items()}
+    return {
+        name: {"shape": list(c.shape), "dtype": c.dtype}
+        | ({"bucketed": True} if c.bucketed else {})
+        for name, c in columns.items()
+    }
 
 
 def columns_from_json(content: Mapping[str, Any]) -> dict[str, Column]:
-    return {name: Column(tuple(c["shape"]), c["dtype"]) for name, c in content.items()}
+    return {
+        name: Column(tuple(c["shape"]), c["dtype"], c.get("bucketed", False))
+        for name, c in content.items()
+    }
 
 
 def describe_columns(columns: Mapping[str, Column]) -> str:
@@ -119,8 +136,12 @@ def convert(name: str, array: np.ndarray, dtype: str) -> np.ndarray:
 def check_inputs(given: Mapping[str, Column], expected: Mapping[str, Column]) -> None:
     """Refuse inputs whose names or shapes differ from those that the model was trained on."""
 
-    def shapes(columns: Mapping[str, Column]) -> dict[str, list[int]]:
-        return {name: list(column.shape) for name, column in with_roles(columns, "x").items()}
+    def shapes(columns: Mapping[str, Column]) -> dict[str, list[int | None]]:
+        free = {name for name, column in expected.items() if column.bucketed}
+        return {
+            name: [None, *column.shape[1:]] if name in free and column.shape else [*column.shape]
+            for name, column in with_roles(columns, "x").items()
+        }
 
     if shapes(given) != shapes(expected):
         raise TpufitError(

@@ -1,6 +1,7 @@
 """What training needs from data of any kind."""
 
 import abc
+import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -17,6 +18,15 @@ class Batch(NamedTuple):
 
     arrays: Arrays
     rows: int
+    ends_pass: bool = False
+
+
+class Position(NamedTuple):
+    """The next step of a run whose epochs are whole passes over its source."""
+
+    step: int = 0
+    epoch: int = 0
+    step_in_epoch: int = 0
 
 
 class BatchLayout(NamedTuple):
@@ -34,11 +44,20 @@ class BatchLayout(NamedTuple):
 
 
 class Source(abc.ABC):
-    """Examples with the same columns, as a training stream or once through in order."""
+    """Examples with the same columns, as a training stream or once through in order.
+
+    Attributes:
+        batch_size: The size of the source's own batches, if it comes in batches.
+        endless: Whether it is known never to end.
+        resume_caveat: Why a resumed run may see other examples than one that never stopped.
+    """
 
     columns: dict[str, Column]
     classes: tuple[str, ...] | None = None
     features: FeatureSpec | None = None
+    batch_size: int | None = None
+    endless: bool = False
+    resume_caveat: str | None = None
 
     @property
     @abc.abstractmethod
@@ -58,3 +77,22 @@ class Source(abc.ABC):
     @abc.abstractmethod
     def in_order(self, layout: BatchLayout) -> Iterator[Batch]:
         """Every example once. Only the last batch can have fewer real rows."""
+
+    def steps_in_pass(self, batch_size: int) -> int | None:
+        """How many batches cover the examples, or None if only reading them all would tell."""
+        return None if self.examples is None else math.ceil(self.examples / batch_size)
+
+    def by_pass(
+        self, layout: BatchLayout, seed: int, start: Position, augment: Augment | None = None
+    ) -> Iterator[Batch]:
+        """`shuffled` for when `steps_in_pass` is None: an epoch runs until `ends_pass`."""
+        return self.shuffled(layout, seed, start.step, augment)
+
+    def first(self, count: int) -> Arrays:
+        """From one to `count` leading examples, as cheaply as the source can give them."""
+        batch = next(self.in_order(BatchLayout.whole(count)))
+        return {name: array[: batch.rows] for name, array in batch.arrays.items()}
+
+    def with_fixed_shapes(self) -> "Source":
+        """The same examples with no bucketed column, for storing them."""
+        return self
