@@ -93,3 +93,9 @@ def staged_directory(target: Path) -> Iterator[Path]:
 def holds_files(path: Path) -> bool:
     """Whether writing a folder at `path` would displace anything."""
     return path.exists() and (not path.is_dir() or any(path.iterdir()))
+
+
+def cache_folder() -> Path:
+    if folder := os.environ.get("TPUFIT_CACHE"):
+        return Path(folder)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tpufit"
