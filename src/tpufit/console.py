@@ -9,6 +9,17 @@ from typing import Self, TextIO
 from tqdm import tqdm
 
 _SECONDS_BETWEEN_LOG_LINES = 15.0
+_is_silent = False
+
+
+def silence() -> None:
+    """Leave the talking to another process."""
+    global _is_silent
+    _is_silent = True
+
+
+def is_silent() -> bool:
+    return _is_silent
 
 
 def in_notebook() -> bool:
@@ -23,8 +34,9 @@ def _stream() -> TextIO:
 
 def say(text: str) -> None:
     """Print a line above any bar that is showing."""
-    tqdm.write(text, file=_stream())
-    _stream().flush()
+    if not _is_silent:
+        tqdm.write(text, file=_stream())
+        _stream().flush()
 
 
 def format_bytes(size: float) -> str:
@@ -60,7 +72,7 @@ class Progress:
         self._done = self._done_at_start = done
         self._started = self._last_line = time.monotonic()
         self._bar = None
-        if in_notebook() or _stream().isatty():
+        if not _is_silent and (in_notebook() or _stream().isatty()):
             self._bar = tqdm(
                 desc=label,
                 total=total,

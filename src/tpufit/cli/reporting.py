@@ -27,7 +27,7 @@ class Outcome:
 @contextlib.contextmanager
 def reporting(as_json: bool) -> Iterator[Outcome]:
     """Run a command's work, which fills in the outcome, and print that or the error."""
-    outcome = Outcome()
+    outcome, failure = Outcome(), None
     try:
         # Keras and users' own code print too.
         with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
@@ -38,12 +38,13 @@ def reporting(as_json: bool) -> Iterator[Outcome]:
                 raise TpufitError("file-error", str(error), fix) from error
     except TpufitError as error:
         print(f"Error ({error.code}): {error}", file=sys.stderr)
+        failure = error
         outcome = Outcome(fields={"error": error.to_json()}, exit_code=error.exit_code)
     if as_json:
         print(json.dumps(_strict(outcome.fields), default=str))
     elif outcome.text:
         print(outcome.text)
-    raise typer.Exit(outcome.exit_code)
+    raise typer.Exit(outcome.exit_code) from failure
 
 
 def _strict(value: Any) -> Any:

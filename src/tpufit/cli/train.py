@@ -1,3 +1,8 @@
+import contextlib
+import os
+import signal
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -6,7 +11,10 @@ import typer
 import tpufit
 from tpufit.cli.reporting import JsonOption, reporting
 from tpufit.cli.targets import load_job, split_script
-from tpufit.errors import EXIT_RESUMABLE
+from tpufit.console import is_silent
+from tpufit.errors import EXIT_RESUMABLE, TpufitError
+
+_HOSTS = "Several hosts (a TPU slice needs none of these)"
 
 
 def train(
@@ -26,20 +34,43 @@ def train(
         str | None, typer.Option(help="Fail unless running on this: tpu, gpu or cpu.")
     ] = None,
     simulate: Annotated[int | None, typer.Option(help="Use N virtual CPU devices.")] = None,
+    resume_from: Annotated[
+        str | None, typer.Option(help="Continue this read-only run in the new run directory.")
+    ] = None,
+    coordinator: Annotated[
+        str | None, typer.Option(help="HOST:PORT of host 0.", rich_help_panel=_HOSTS)
+    ] = None,
+    hosts: Annotated[
+        int | None, typer.Option(help="How many hosts train.", rich_help_panel=_HOSTS)
+    ] = None,
+    host_index: Annotated[
+        int | None, typer.Option(help="Which host this is, from 0.", rich_help_panel=_HOSTS)
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Train on every device. The same command resumes; more epochs extend a finished run.
 
     Example: `tpufit train packed --out run --epochs 10`
     """
-    with reporting(as_json) as outcome:
-        machine = tpufit.setup(require=require, simulate=simulate)
-        from tpufit.training.fit import fit_target
+    with _leaving_lost_peers(), reporting(as_json) as outcome, _stopping_resumably():
+        machine = tpufit.setup(
+            require=require,
+            simulate=simulate,
+            coordinator=coordinator,
+            hosts=hosts,
+            host_index=host_index,
+        )
+        from tpufit.training.fit import FitOptions, fit_until_stopped
 
         job = load_job(target, epochs=epochs, batch_size=batch_size)
         script = split_script(target)
-        origin = f"{script[0]}:{script[1]}" if script else None
-        run = fit_target(job, out, origin, checkpoint_every, time_limit)
+        options = FitOptions(
+            checkpoint_every=checkpoint_every,
+            time_limit=time_limit,
+            resume_from=resume_from,
+            target=f"{script[0]}:{script[1]}" if script else None,
+        )
+        run, _ = fit_until_stopped(job, out, options)
         outcome.fields = {
             "path": out,
             "finished": run.finished,
@@ -47,8 +78,35 @@ def train(
             "history": run.history,
             "machine": vars(machine),
         }
-        if run.finished:
-            outcome.text = f"Finished at step {run.step}.\nNext: tpufit export {out} bundle"
-        else:
-            outcome.text = f"Stopped at step {run.step}. The same command continues."
+        if not run.finished:
             outcome.exit_code = EXIT_RESUMABLE
+        elif not is_silent():
+            outcome.text = f"Finished at step {run.step}.\nNext: tpufit export {out} bundle"
+
+
+@contextlib.contextmanager
+def _stopping_resumably() -> Iterator[None]:
+    """Before the loop takes over the signals there is nothing to save, so leave at once."""
+    earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise TpufitError(
+            "interrupted", "Training was interrupted.", "Run it again to continue.", EXIT_RESUMABLE
+        ) from None
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
+
+
+@contextlib.contextmanager
+def _leaving_lost_peers() -> Iterator[None]:
+    """After an error, JAX would wait at exit for hosts that will not come, and then abort."""
+    try:
+        yield
+    except typer.Exit as ending:
+        jax = sys.modules.get("jax")
+        if isinstance(ending.__cause__, TpufitError) and jax and jax.distributed.is_initialized():
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(ending.exit_code)
+        raise

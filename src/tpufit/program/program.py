@@ -1,11 +1,9 @@
 """One program: the sharded steps of a model, for real devices or the compiler's description."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import keras
 import numpy as np
 
@@ -94,17 +92,6 @@ class Program:
         if overrides(self.model, keras.Model, "predict_step"):
             return self._predict(state.weights, with_roles(batch, "x"))
         return self.forward(state.weights, with_roles(batch, "x")).outputs
-
-    @functools.cached_property
-    def is_sound(self) -> Any:
-        """A function of a state: are the trained weights finite, and is nothing else NaN?"""
-
-        def is_sound(state: State) -> jax.Array:
-            checks = [jnp.isfinite(array).all() for array in state.trainable]
-            checks += [~jnp.isnan(array).any() for array in state.non_trainable + state.optimizer]
-            return jnp.array(checks).all()
-
-        return jax.jit(is_sound, out_shardings=self.placement.replicated)
 
     def _train_step(
         self, carried: tuple[State, jax.Array], batch: dict[str, Any], rows: int

@@ -46,9 +46,13 @@ def weigh_classes(batch: dict[str, Any], class_weight: Mapping[int, float]) -> d
     return batch | {"sample_weight": weights}
 
 
+def losses_in(logs: Mapping[str, Any]) -> list[Any]:
+    """A custom `train_step` may report its losses under other names than "loss"."""
+    return [logs["loss"]] if "loss" in logs else [v for k, v in logs.items() if "loss" in k]
+
+
 def count_finite(health: jax.Array, logs: Logs) -> jax.Array:
     """Advance `health`: the steps taken, and how many came before the first non-finite loss."""
-    losses = [logs["loss"]] if "loss" in logs else [v for k, v in logs.items() if "loss" in k]
-    is_finite = jnp.array([jnp.isfinite(loss).all() for loss in losses], bool).all()
+    is_finite = jnp.array([jnp.isfinite(loss).all() for loss in losses_in(logs)], bool).all()
     taken, finite = health
     return jnp.stack([taken + 1, finite + (is_finite & (finite == taken))])

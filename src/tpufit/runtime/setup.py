@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tpufit.console import format_bytes
+from tpufit.console import format_bytes, silence
 from tpufit.errors import TpufitError, check_choice, check_count
 from tpufit.hardware.detection import tpu_chips
+from tpufit.runtime.hosts import join_hosts
 
 
 @dataclass(frozen=True)
@@ -21,19 +22,28 @@ class Machine:
     device_count: int
     memory_bytes: int
     precision: str
+    host_count: int
 
     def __str__(self) -> str:
-        memory = format_bytes(self.memory_bytes)
-        if self.platform != "cpu":
-            return f"{self.device_count} x {self.device_kind}, {memory} each, {self.precision}"
-        kind = "CPU" if self.device_count == 1 else "simulated CPU device"
-        return f"{self.device_count} x {kind}, {memory} of host memory, {self.precision}"
+        kind, memory = self.device_kind, f"{format_bytes(self.memory_bytes)} each"
+        if self.platform == "cpu":
+            kind = "CPU" if self.device_count == self.host_count else "simulated CPU device"
+            memory = f"{format_bytes(self.memory_bytes)} of host memory"
+        hosts = f" on {self.host_count} hosts" if self.host_count > 1 else ""
+        return f"{self.device_count} x {kind}{hosts}, {memory}, {self.precision}"
 
 
 _machine: Machine | None = None
 
 
-def setup(*, require: str | None = None, simulate: int | None = None) -> Machine:
+def setup(
+    *,
+    require: str | None = None,
+    simulate: int | None = None,
+    coordinator: str | None = None,
+    hosts: int | None = None,
+    host_index: int | None = None,
+) -> Machine:
     """Prepare JAX and Keras and print what they run on. Call it before `import keras`.
 
     Example:
@@ -42,6 +52,9 @@ def setup(*, require: str | None = None, simulate: int | None = None) -> Machine
     Args:
         require: "tpu", "gpu" or "cpu": fail unless that is what JAX found.
         simulate: Use this many virtual CPU devices instead of the hardware.
+        coordinator: HOST:PORT of host 0, for several hosts that are not one TPU slice.
+        hosts: How many processes train together.
+        host_index: Which of them this is, from 0.
     """
     global _machine
     check_choice("require", require, (None, "tpu", "gpu", "cpu"))
@@ -49,6 +62,7 @@ def setup(*, require: str | None = None, simulate: int | None = None) -> Machine
     if simulate is not None:
         _simulate_devices(check_count("simulate", simulate))
     _enable_compile_cache()
+    join_hosts(coordinator, hosts, host_index, look_for_slice=simulate is None)
     devices = _find_devices()
     platform = devices[0].platform
     chose_cpu = simulate is not None or require == "cpu"
@@ -62,6 +76,7 @@ def setup(*, require: str | None = None, simulate: int | None = None) -> Machine
             "For the CPU, set JAX_PLATFORMS=cpu.",
         )
 
+    import jax
     import keras
 
     if keras.config.dtype_policy().name == "float32":
@@ -72,8 +87,12 @@ def setup(*, require: str | None = None, simulate: int | None = None) -> Machine
         device_count=len(devices),
         memory_bytes=_memory_bytes(),
         precision=keras.config.dtype_policy().name,
+        host_count=jax.process_count(),
     )
-    print(f"tpufit: {_machine}", flush=True)
+    if jax.process_index() == 0:
+        print(f"tpufit: {_machine}", flush=True)
+    else:
+        silence()
     return _machine
 
 
@@ -126,6 +145,9 @@ def _simulate_devices(count: int) -> None:
 def _enable_compile_cache() -> None:
     import jax
 
+    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+        # Building a model runs dozens of small programs, which add up at every restart.
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     if jax.config.values["jax_compilation_cache_dir"] is not None:
         return
     folder = cache_folder() / "xla"

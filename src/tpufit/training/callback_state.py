@@ -60,7 +60,7 @@ class CallbackMemory:
             logger, saved = self._callbacks[key], states[key].get("csv")
             if saved is None:
                 continue
-            logger.on_train_end()
+            keras.callbacks.CSVLogger.on_train_end(logger)
             current = _read_text(logger.filename)
             if not current.startswith(saved):
                 _write_text(logger.filename, current or saved)

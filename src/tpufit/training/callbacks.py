@@ -1,15 +1,18 @@
 """Run Keras callbacks beside a loop that keeps its state outside the model."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import jax
 import keras
 
 from tpufit.errors import TpufitError
 from tpufit.program.program import Program
 from tpufit.program.state import State, read_variables, write_variables
 from tpufit.runtime.keras_internals import offer_state, overrides, withdraw_state
-from tpufit.training.evaluation import plain_logs
+from tpufit.training.evaluation import plain_logs, to_host
+from tpufit.training.hosts import is_first_host
 
 _TRAIN_BATCH_HOOKS = (
     "on_batch_begin",
@@ -17,6 +20,7 @@ _TRAIN_BATCH_HOOKS = (
     "on_train_batch_begin",
     "on_train_batch_end",
 )
+_WRITERS = (keras.callbacks.CSVLogger, keras.callbacks.ModelCheckpoint, keras.callbacks.TensorBoard)
 _TEST_BATCH_HOOKS = ("on_test_batch_begin", "on_test_batch_end")
 
 
@@ -25,10 +29,9 @@ class Callbacks:
 
     def __init__(self, program: Program) -> None:
         job = program.workload.job
-        self.all = list(job.callbacks)
+        self.all = [c for c in job.callbacks if is_first_host() or not isinstance(c, _WRITERS)]
         self._program = program
         for callback in self.all:
-            _check_callback(callback)
             callback.set_model(program.model)
             callback.set_params(
                 {"epochs": job.epochs, "steps": program.workload.steps_per_epoch, "verbose": 0}
@@ -38,12 +41,13 @@ class Callbacks:
 
     def notify(self, hook: str, state: State, *arguments: Any) -> State:
         """Call a hook that comes at most once an epoch, with the model up to date."""
-        if not self.all:
+        if not self._program.workload.job.callbacks:
             return state
         variables, shardings = self._program.variables, self._program.shardings
         write_variables(variables, state)
-        for callback in self.all:
-            getattr(callback, hook)(*arguments)
+        with self._whole_weights_on_host():
+            for callback in self.all:
+                getattr(callback, hook)(*arguments)
         return read_variables(variables, shardings, state)
 
     def notify_batch(self, hook: str, state: State, index: int, logs: dict[str, Any]) -> State:
@@ -65,6 +69,26 @@ class Callbacks:
             callback.on_test_batch_end(index, plain_logs(logs))
         return logs
 
+    def close_logs(self) -> None:
+        """Training that stops early gets no `on_train_end`, yet must not leave files open."""
+        for callback in self.all:
+            if isinstance(callback, keras.callbacks.CSVLogger):
+                keras.callbacks.CSVLogger.on_train_end(callback)
+
+    @contextlib.contextmanager
+    def _whole_weights_on_host(self) -> Iterator[None]:
+        """Let `get_weights` and `set_weights` work on a model that no one device could hold."""
+        model = self._program.model
+        if self._program.plan.sharding == "data":
+            yield
+            return
+        vars(model)["get_weights"] = lambda: to_host([weight.value for weight in model.weights])
+        try:
+            with jax.default_device(jax.local_devices(backend="cpu")[0]):
+                yield
+        finally:
+            del vars(model)["get_weights"]
+
 
 def _has_hooks(callback: Any, hooks: tuple[str, ...]) -> bool:
     """Batch hooks make the host wait for every step, so only those that do something count."""
@@ -74,7 +98,19 @@ def _has_hooks(callback: Any, hooks: tuple[str, ...]) -> bool:
     return overrides(callback, keras.callbacks.Callback, *hooks)
 
 
-def _check_callback(callback: Any) -> None:
+def check_callbacks(program: Program) -> None:
+    spans_hosts = program.plan.sharding == "fsdp" and jax.process_count() > 1
+    for callback in program.workload.job.callbacks:
+        _check_callback(callback, spans_hosts)
+
+
+def _check_callback(callback: Any, spans_hosts: bool) -> None:
+    if spans_hosts and isinstance(callback, keras.callbacks.ModelCheckpoint):
+        raise TpufitError(
+            "bad-argument",
+            "callbacks holds ModelCheckpoint, but the weights are split over several hosts.",
+            "Remove it. EarlyStopping(restore_best_weights=True) keeps the best epoch.",
+        )
     if not isinstance(callback, keras.callbacks.Callback):
         raise TpufitError(
             "bad-argument",

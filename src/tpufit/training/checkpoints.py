@@ -1,16 +1,25 @@
 """Asynchronous Orbax checkpoints. Arrays are keyed by position, since Keras's names drift."""
 
+import contextlib
+import json
 import math
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+import xxhash
 
+from tpufit.console import say
+from tpufit.errors import TpufitError
 from tpufit.program.state import State
+from tpufit.training.hosts import from_every_host
+from tpufit.training.survey import survey
 
 _KEPT = 2
+_SIGNS_OF_A_FULL_DISK = ("No space left", "ENOSPC", "quota exceeded", "File too large", "EFBIG")
 
 
 class Snapshot(NamedTuple):
@@ -21,8 +30,12 @@ class Snapshot(NamedTuple):
     callback_arrays: list[np.ndarray]
 
 
+class UnsoundStateError(Exception):
+    """The state holds NaN, or a trained weight is infinite, so it was not saved."""
+
+
 class Checkpoints:
-    """The checkpoints in one folder. One appears whole or not at all."""
+    """The checkpoints in one folder. One appears whole or not at all, and is verified when read."""
 
     def __init__(self, folder: Path, *, read_only: bool = False, kept: int = _KEPT) -> None:
         options = ocp.CheckpointManagerOptions(
@@ -30,58 +43,101 @@ class Checkpoints:
             create=not read_only,
             cleanup_tmp_directories=not read_only,
         )
+        self._folder = folder
         self._manager = ocp.CheckpointManager(folder.resolve(), options=options)
 
-    def __enter__(self) -> "Checkpoints":
+    def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self._manager.close()
+    def __exit__(self, error_type: object, *details: object) -> None:
+        # A failed save must not hide the error that is already on its way.
+        with contextlib.suppress(*([TpufitError] if error_type else [])), self._writing():
+            self._manager.close()
 
     def latest_step(self) -> int | None:
         return self._manager.latest_step()
 
+    def is_writing(self) -> bool:
+        return bool(self._manager.is_saving_in_progress())
+
     def wait(self) -> None:
-        self._manager.wait_until_finished()
+        with self._writing():
+            self._manager.wait_until_finished()
 
     def save(self, step: int, snapshot: Snapshot) -> None:
         """Copy to the host and return; the files are written in the background."""
         state, progress, callback_arrays = snapshot
         shapes = [[list(array.shape), array.dtype.name] for array in callback_arrays]
-        self._save(
-            step,
-            weights=ocp.args.StandardSave(_keyed(state.weights)),
-            training=ocp.args.StandardSave(
-                _keyed((state.optimizer, state.metrics, callback_arrays))
-            ),
-            progress=ocp.args.JsonSave(progress | {"callback_arrays": shapes}),
-        )
+        items = {
+            "weights": _keyed(state.weights),
+            "training": _keyed((state.optimizer, state.metrics, callback_arrays)),
+        }
+        self._save(step, items, progress | {"callback_arrays": shapes}, refuse_unsound=True)
 
     def save_weights(self, step: int, weights: Any) -> None:
         if step in self._manager.all_steps():
             self._manager.delete(step)
-        self._save(step, weights=ocp.args.StandardSave(_keyed(weights)))
+        self._save(step, {"weights": _keyed(weights)}, {}, refuse_unsound=False)
 
-    def restore(self, step: int, abstract_state: State) -> Snapshot:
-        """Read each array straight into the shards that `abstract_state` describes."""
-        progress = self._restore(step, "progress", ocp.args.JsonRestore())
-        arrays = [np.empty(shape, dtype) for shape, dtype in progress.pop("callback_arrays")]
-        wanted = (abstract_state.optimizer, abstract_state.metrics, arrays)
-        optimizer, metrics, arrays = self._restore_arrays(step, "training", wanted)
-        trainable, non_trainable = self.restore_weights(step, abstract_state.weights)
-        return Snapshot(State(trainable, non_trainable, optimizer, metrics), progress, arrays)
+    def restore_newest(self, abstract_state: State) -> Snapshot | None:
+        """The newest sound checkpoint, read straight into the shards of `abstract_state`."""
+        failures: dict[int, TpufitError] = {}
+        for step in sorted(self._manager.all_steps(), reverse=True):
+            try:
+                snapshot = self._restore(step, abstract_state)
+            except TpufitError as error:
+                failures[step] = error
+            if any(from_every_host(step in failures)):
+                failures.setdefault(step, self._damaged(step, "another host could not read it"))
+                continue
+            for failed, failure in failures.items():
+                say(f"Warning: {failure.message} Falling back to the checkpoint of step {step}.")
+                self._manager.delete(failed)
+            return snapshot
+        if failures:
+            raise failures[max(failures)]
+        return None
 
     def restore_weights(self, step: int, abstract_weights: Any) -> Any:
-        return self._restore_arrays(step, "weights", abstract_weights)
+        return self._restore_arrays(step, "weights", abstract_weights, self._read_notes(step))
 
-    def _save(self, step: int, **items: Any) -> None:
-        self._manager.save(step, args=ocp.args.Composite(**items), force=True)
+    def _save(self, step: int, items: dict[str, Any], progress: Any, refuse_unsound: bool) -> None:
+        checksums = {}
+        for item, arrays in items.items():
+            for key, found in zip(arrays, survey(list(arrays.values())), strict=True):
+                checksums[f"{item}/{key}"] = found.checksum
+                # Group 0 is the trained weights or the optimizer. A metric may well be NaN.
+                is_unsound = (found.has_nan and (item == "weights" or key.startswith("0_"))) or (
+                    found.has_infinity and item == "weights" and key.startswith("0_")
+                )
+                if refuse_unsound and is_unsound:
+                    raise UnsoundStateError
+        notes = json.dumps({"progress": progress, "checksums": checksums})
+        requests: dict[str, Any] = {n: ocp.args.StandardSave(a) for n, a in items.items()}
+        requests["notes"] = ocp.args.JsonSave({"json": notes, "xxh3": _digest(notes)})
+        with self._writing():
+            self._manager.save(step, args=ocp.args.Composite(**requests), force=True)
 
-    def _restore(self, step: int, item: str, request: Any) -> Any:
-        return self._manager.restore(step, args=ocp.args.Composite(**{item: request}))[item]
+    def _restore(self, step: int, abstract: State) -> Snapshot:
+        notes = self._read_notes(step)
+        progress = notes["progress"]
+        arrays = [np.empty(shape, dtype) for shape, dtype in progress.pop("callback_arrays")]
+        wanted = (abstract.optimizer, abstract.metrics, arrays)
+        optimizer, metrics, arrays = self._restore_arrays(step, "training", wanted, notes)
+        trainable, others = self._restore_arrays(step, "weights", abstract.weights, notes)
+        return Snapshot(State(trainable, others, optimizer, metrics), progress, arrays)
 
-    def _restore_arrays(self, step: int, item: str, groups: Any) -> Any:
-        stored = self._restore(step, item, ocp.args.StandardRestore(_keyed(groups)))
+    def _read_notes(self, step: int) -> Any:
+        stored = self._read(step, "notes", ocp.args.JsonRestore())
+        if not isinstance(stored, dict) or _digest(str(stored.get("json"))) != stored.get("xxh3"):
+            raise self._damaged(step, "its notes do not match their checksum")
+        return json.loads(stored["json"])
+
+    def _restore_arrays(self, step: int, item: str, groups: Any, notes: Any) -> Any:
+        stored = self._read(step, item, ocp.args.StandardRestore(_keyed(groups)))
+        for key, found in zip(stored, survey(list(stored.values())), strict=True):
+            if found.checksum != notes["checksums"].get(f"{item}/{key}"):
+                raise self._damaged(step, f"the array {item}/{key} does not match its checksum")
 
         def find(key: str, wanted: Any) -> Any:
             if key in stored:
@@ -93,6 +149,42 @@ class Checkpoints:
             [find(f"{number}_{position}", wanted) for position, wanted in enumerate(group)]
             for number, group in enumerate(groups)
         )
+
+    def _read(self, step: int, item: str, request: Any) -> Any:
+        try:
+            return self._manager.restore(step, args=ocp.args.Composite(**{item: request}))[item]
+        except (jax.errors.JaxRuntimeError, MemoryError, PermissionError):
+            raise  # These say nothing about the checkpoint.
+        except Exception as error:  # Orbax and TensorStore report damage in many types.
+            raise self._damaged(step, _first_line(error)) from error
+
+    def _damaged(self, step: int, reason: str) -> TpufitError:
+        return TpufitError(
+            "damaged-run",
+            f"The checkpoint {self._folder}/{step} is damaged: {reason}.",
+            "Nothing was changed. Restore it from a copy, or train into a new folder.",
+        )
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError) as error:
+            is_full = any(sign in str(error) for sign in _SIGNS_OF_A_FULL_DISK)
+            raise TpufitError(
+                "disk-full" if is_full else "save-failed",
+                f"A checkpoint could not be written to {self._folder}: "
+                + ("the disk is full." if is_full else _first_line(error)),
+                "Earlier checkpoints are intact. Make room there and run the same command again.",
+            ) from error
+
+
+def _first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0][:300]
+
+
+def _digest(text: str) -> str:
+    return xxhash.xxh3_64_hexdigest(text.encode())
 
 
 def _keyed(groups: Any) -> dict[str, Any]:

@@ -1,40 +1,35 @@
 """`fit`: start or resume a job in a run directory."""
 
 import contextlib
-import dataclasses
-import uuid
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import jax
 
 from tpufit.console import announce, say
-from tpufit.data.columns import columns_to_json
+from tpufit.durations import Duration, parse_duration
 from tpufit.errors import TpufitError, check_count
 from tpufit.files import PathLike
 from tpufit.job import Job
-from tpufit.program.building import build_model, model_precision, resolve_precision
+from tpufit.program.building import build_model, resolve_precision
 from tpufit.program.plan import Plan
 from tpufit.program.program import Program
 from tpufit.program.state import write_variables
 from tpufit.program.workload import Workload
-from tpufit.run_record import (
-    CHECKPOINTS_FOLDER,
-    FINAL_FOLDER,
-    MODEL_FILE,
-    PROBE_FILE,
-    RUN_FILE,
-    RunRecord,
-)
+from tpufit.run_record import CHECKPOINTS_FOLDER, FINAL_FOLDER, RunRecord
 from tpufit.runtime.keras_internals import refresh_derived_state
 from tpufit.runtime.setup import ensure_setup
+from tpufit.training import run_directory
+from tpufit.training.callbacks import check_callbacks
 from tpufit.training.checkpoints import Checkpoints
 from tpufit.training.evaluation import MetricReset
+from tpufit.training.hosts import explaining_lost_peers, from_every_host, is_first_host
 from tpufit.training.identity import identify, require_same
 from tpufit.training.loop import Cursor, Loop
 from tpufit.training.model_record import remember_builder, write_architecture, write_probe
 from tpufit.training.run import Run
 from tpufit.training.save_schedule import SaveSchedule
+from tpufit.training.stopping import StopRequest
 
 
 def fit(
@@ -42,9 +37,12 @@ def fit(
     run_dir: PathLike,
     *,
     checkpoint_every: int | None = None,
-    time_limit: float | str | None = None,
+    time_limit: Duration | None = None,
+    resume_from: PathLike | None = None,
 ) -> Run:
     """Train `job` on every device, keeping checkpoints in `run_dir`. The same call resumes.
+
+    SIGTERM and Ctrl-C save at the next step, then raise SystemExit(75) or KeyboardInterrupt.
 
     Example:
         run = tpufit.fit(job, "runs/first")
@@ -52,87 +50,67 @@ def fit(
 
     Args:
         checkpoint_every: Steps between checkpoints. By default they are timed.
-        time_limit: Save and return after this long: seconds, or a string such as "8h".
+        time_limit: Save and return a run that is not `finished` after this long: seconds, or
+            text such as "8h".
+        resume_from: A run to continue, which is only read. It is used while `run_dir` has no
+            checkpoint of its own.
     """
-    return fit_target(job, Path(run_dir), None, checkpoint_every, time_limit)
-
-
-def fit_target(
-    job: Job,
-    run_dir: Path,
-    target: str | None,
-    checkpoint_every: int | None,
-    time_limit: float | str | None,
-) -> Run:
-    """`fit`, noting that the job can be loaded again from `target`, a `file.py:job`."""
-    if not isinstance(job, Job):
-        raise TpufitError("bad-argument", f"job is {job!r:.200}.", "Pass a tpufit.Job.")
-    if checkpoint_every is not None:
-        check_count("checkpoint_every", checkpoint_every)
-    stored = _existing_record(run_dir)
-    ensure_setup()
-    program = _build_program(job, stored)
-    identity = identify(program)
-    if stored is not None:
-        require_same(run_dir, stored.identity, identity)
-    record = stored or _start_run(run_dir, program, identity)
-    record.target = target or record.target
-    remember_builder(record.id, job.model)
-    fresh_metrics = MetricReset(program)
-
-    with Checkpoints(run_dir / CHECKPOINTS_FOLDER) as checkpoints:
-        step = checkpoints.latest_step()
-        resumed = None if step is None else checkpoints.restore(step, program.abstract_state())
-        if resumed and _is_complete(record, Cursor(**resumed.progress["cursor"]), job):
-            write_variables(program.variables, resumed.state)
-            _load_final_weights(run_dir, record, program)
-            return Run(run_dir, record, program, fresh_metrics)
-        if resumed:
-            say(f"Resuming {run_dir} from step {step}")
-        record.status, record.final_step = "training", None
-        record.write(run_dir)
-        write_architecture(run_dir, program.model)
-        write_probe(run_dir, program)
-        loop = Loop(program, checkpoints, SaveSchedule(checkpoint_every), fresh_metrics, resumed)
-        del resumed
-        try:
-            loop.train()
-        except TpufitError as error:
-            record.status = "diverged" if error.code == "nan-loss" else "stopped"
-            raise
-        finally:
-            checkpoints.wait()
-            record.step, record.history = loop.cursor.step, loop.cursor.history
-            record.write(run_dir)
-
-    if loop.finish():
-        # Kept apart, so that more epochs continue from the weights that training reached.
-        with Checkpoints(run_dir / FINAL_FOLDER, kept=1) as final:
-            final.save_weights(record.step, _values(program.variables.weights))
-        record.final_step = record.step
-    record.status = "finished"
-    run = Run(run_dir, record, program, fresh_metrics)
-    write_probe(run_dir, program, run)
-    record.write(run_dir)
+    options = FitOptions(
+        checkpoint_every=checkpoint_every, time_limit=time_limit, resume_from=resume_from
+    )
+    run, stop = fit_until_stopped(job, run_dir, options)
+    stop.pass_on()
     return run
 
 
-def _values(variables: Any) -> Any:
-    return jax.tree.map(lambda variable: variable.value, variables)
+@dataclass(frozen=True, kw_only=True)
+class FitOptions:
+    """The arguments of `fit`, and the `file.py:job` that the job came from, if any."""
+
+    checkpoint_every: int | None = None
+    time_limit: Duration | None = None
+    resume_from: PathLike | None = None
+    target: str | None = None
 
 
-def _existing_record(run_dir: Path) -> RunRecord | None:
-    if (run_dir / RUN_FILE).exists():
-        return RunRecord.read(run_dir)
-    ours = (CHECKPOINTS_FOLDER, FINAL_FOLDER, MODEL_FILE, PROBE_FILE, "dataset.json", "bundle.json")
-    in_the_way = [run_dir] if run_dir.is_file() else [run_dir / name for name in ours]
-    for path in filter(Path.exists, in_the_way):
-        raise TpufitError(
-            "output-exists",
-            f"{run_dir} is not a tpufit run, and {path} is in the way of starting one.",
-            "Nothing was changed. Train into another folder.",
-        )
-    return None
+def fit_until_stopped(job: Job, run_dir: PathLike, options: FitOptions) -> tuple[Run, StopRequest]:
+    """`fit`, leaving it to the caller to act on a signal that stopped it."""
+    if not isinstance(job, Job):
+        raise TpufitError("bad-argument", f"job is {job!r:.200}.", "Pass a tpufit.Job.")
+    if options.checkpoint_every is not None:
+        check_count("checkpoint_every", options.checkpoint_every)
+    limit = options.time_limit
+    stop = StopRequest(None if limit is None else parse_duration("time_limit", limit))
+    ensure_setup()
+    run_dir = Path(run_dir)
+    with explaining_lost_peers(), run_directory.claimed(run_dir):
+        program, record = _open_run(job, run_dir, options)
+        with stop:
+            return _train(program, run_dir, record, options, stop), stop
+
+
+def _open_run(job: Job, run_dir: Path, options: FitOptions) -> tuple[Program, RunRecord]:
+    """Build the job, and write nothing until it is known to be the run's own."""
+    origin, stored = run_dir, run_directory.existing_record(run_dir)
+    if options.resume_from is not None and not run_directory.has_checkpoints(run_dir):
+        origin = Path(options.resume_from)
+    continued = stored if origin == run_dir else RunRecord.read(origin)
+    program = _build_program(job, continued)
+    check_callbacks(program)
+    identity = identify(program)
+    for folder, record in ((run_dir, stored), (origin, continued)):
+        if record is not None:
+            require_same(folder, record.identity, identity)
+    from_every_host(0)  # Every host has read the directory before the first one changes it.
+    with run_directory.explaining_write_errors(run_dir):
+        if is_first_host() and origin != run_dir:
+            run_directory.copy_run(origin, run_dir)
+        elif is_first_host() and stored is None:
+            run_directory.new_record(program, identity).write(run_dir)
+    record = run_directory.shared_record(run_dir)
+    record.target = options.target or record.target
+    remember_builder(record.id, job.model)
+    return program, record
 
 
 def _build_program(job: Job, stored: RunRecord | None) -> Program:
@@ -148,20 +126,62 @@ def _announce_compile(name: str, shapes: str) -> contextlib.AbstractContextManag
     return announce(f"Compiling the {name}")
 
 
-def _start_run(run_dir: Path, program: Program, identity: dict[str, Any]) -> RunRecord:
-    workload = program.workload
-    record = RunRecord(
-        id=uuid.uuid4().hex,
-        identity=identity,
-        columns=columns_to_json(workload.columns),
-        features=workload.data.features,
-        classes=list(workload.data.classes) if workload.data.classes else None,
-        plan=dataclasses.asdict(program.plan),
-        precision=model_precision(program.model),
-    )
-    run_dir.mkdir(parents=True, exist_ok=True)
-    record.write(run_dir)
-    return record
+def _train(
+    program: Program, run_dir: Path, record: RunRecord, options: FitOptions, stop: StopRequest
+) -> Run:
+    fresh_metrics = MetricReset(program)
+    with run_directory.explaining_write_errors(run_dir):
+        checkpoints = Checkpoints(run_dir / CHECKPOINTS_FOLDER)
+    with checkpoints:
+        resumed = checkpoints.restore_newest(program.abstract_state())
+        if resumed:
+            cursor = Cursor(**resumed.progress["cursor"])
+            if _is_complete(record, cursor, program.workload.job):
+                write_variables(program.variables, resumed.state)
+                _load_final_weights(run_dir, record, program)
+                return Run(run_dir, record, program, fresh_metrics)
+            say(f"Resuming {run_dir} from step {cursor.step}")
+        record.status, record.final_step = "training", None
+        _write_record(run_dir, record)
+        with run_directory.explaining_write_errors(run_dir):
+            if is_first_host():
+                write_architecture(run_dir, program.model)
+            write_probe(run_dir, program)
+        schedule = SaveSchedule(options.checkpoint_every)
+        loop = Loop(program, checkpoints, schedule, stop, fresh_metrics, resumed)
+        del resumed
+        record.status = "stopped"
+        try:
+            is_finished = loop.train()
+            checkpoints.wait()
+        except BaseException as error:
+            if isinstance(error, TpufitError) and error.code == "nan-loss":
+                record.status = "diverged"
+            with contextlib.suppress(TpufitError):
+                _write_record(run_dir, record, loop.cursor)
+            raise
+    _write_record(run_dir, record, loop.cursor)
+    if not is_finished:
+        cause = stop.reason or "another host"
+        say(f"Stopped by {cause} and saved at step {record.step}. Run it again to continue.")
+        return Run(run_dir, record, program, fresh_metrics)
+    if loop.finish():
+        _save_final_weights(run_dir, record, program)
+    record.status = "finished"
+    run = Run(run_dir, record, program, fresh_metrics)
+    with run_directory.explaining_write_errors(run_dir):
+        write_probe(run_dir, program, run)
+    _write_record(run_dir, record)
+    from_every_host(0)  # No host may go on to use the run before it is written.
+    return run
+
+
+def _write_record(run_dir: Path, record: RunRecord, cursor: Cursor | None = None) -> None:
+    if cursor is not None:
+        record.step, record.history = cursor.step, cursor.history
+    if is_first_host():
+        with run_directory.explaining_write_errors(run_dir):
+            record.write(run_dir)
 
 
 def _is_complete(record: RunRecord, cursor: Cursor, job: Job) -> bool:
@@ -172,6 +192,14 @@ def _is_complete(record: RunRecord, cursor: Cursor, job: Job) -> bool:
     elif cursor.epoch >= job.epochs:
         say(f"This run is finished, after {cursor.epoch} epochs. Ask for more to extend it.")
     return cursor.stopped_by_callback or cursor.epoch >= job.epochs
+
+
+def _save_final_weights(run_dir: Path, record: RunRecord, program: Program) -> None:
+    """Kept apart from the checkpoints, so that more epochs continue from where training was."""
+    weights = jax.tree.map(lambda variable: variable.value, program.variables.weights)
+    with Checkpoints(run_dir / FINAL_FOLDER, kept=1) as final:
+        final.save_weights(record.step, weights)
+    record.final_step = record.step
 
 
 def _load_final_weights(run_dir: Path, record: RunRecord, program: Program) -> None:

@@ -1,25 +1,29 @@
 """The training loop. The host queues steps and waits only for ones that are several steps old."""
 
-import copy
 import dataclasses
-import math
 import time
 from collections import deque
 from typing import Any
 
 import jax
+import keras
+import numpy as np
 
+from tpufit.console import say
 from tpufit.errors import EXIT_NEGATIVE_VERDICT, TpufitError
 from tpufit.program.program import Program
 from tpufit.program.state import read_variables, write_variables
+from tpufit.program.train_step import losses_in
 from tpufit.runtime.keras_internals import refresh_derived_state
 from tpufit.training.callback_state import CallbackMemory
 from tpufit.training.callbacks import Callbacks
-from tpufit.training.checkpoints import Checkpoints, Snapshot
+from tpufit.training.checkpoints import Checkpoints, Snapshot, UnsoundStateError
 from tpufit.training.epoch_display import EpochDisplay
 from tpufit.training.evaluation import MetricReset, evaluate, plain_logs
+from tpufit.training.hosts import Ballot, Wish
 from tpufit.training.prefetch import Prefetcher
 from tpufit.training.save_schedule import SaveSchedule
+from tpufit.training.stopping import StopRequest
 
 _STEPS_IN_FLIGHT = 2
 _SECONDS_BETWEEN_LOOKS = 0.25
@@ -44,12 +48,16 @@ class Loop:
         program: Program,
         checkpoints: Checkpoints,
         schedule: SaveSchedule,
+        stop: StopRequest,
         fresh_metrics: MetricReset,
         resumed: Snapshot | None,
     ) -> None:
         self._program, self._checkpoints, self._schedule = program, checkpoints, schedule
         self._workload, self._model = program.workload, program.model
-        self._fresh_metrics = fresh_metrics
+        self._stop, self._fresh_metrics = stop, fresh_metrics
+        self._ballot = Ballot(program.placement)
+        self._loss_looks_bad = False
+        self._given_rate = _given_learning_rate(self._model.optimizer)
         self._callbacks = Callbacks(program)
         self.cursor = Cursor(**resumed.progress["cursor"]) if resumed else Cursor()
         self._saved_step = self.cursor.step
@@ -62,18 +70,20 @@ class Loop:
             self._state = self._callbacks.notify("on_train_begin", state, {})
             self._memory = CallbackMemory(self._callbacks.all)
 
-    def train(self) -> None:
-        """Run the remaining epochs and save. The model holds the state however this ends."""
-        workload, job, cursor = self._workload, self._workload.job, self.cursor
+    def train(self) -> bool:
+        """Train and save; tell whether no epoch is left. The model ends up holding the state."""
+        workload, job = self._workload, self._workload.job
         layout = self._program.placement.batch_layout(workload.batch_size)
-        stream = workload.data.shuffled(layout, job.seed, cursor.step, job.augment)
+        stream = workload.data.shuffled(layout, job.seed, self.cursor.step, job.augment)
         try:
             with Prefetcher(stream, self._program.placement) as batches:
-                while cursor.epoch < job.epochs and not cursor.stopped_by_callback:
-                    self._run_epoch(batches)
+                while self._has_epochs_left() and self._run_epoch(batches):
+                    pass
             self._save()
         finally:
             write_variables(self._program.variables, self._state)
+            self._callbacks.close_logs()
+        return not self._has_epochs_left()
 
     def finish(self) -> bool:
         """Let the optimizer and callbacks settle the final weights; tell whether they changed."""
@@ -84,6 +94,9 @@ class Loop:
         after = self._callbacks.notify("on_train_end", state, last_logs)
         same = jax.tree.map(lambda old, new: old is new, before.weights, after.weights)
         return not all(jax.tree.leaves(same))
+
+    def _has_epochs_left(self) -> bool:
+        return self.cursor.epoch < self._workload.job.epochs and not self.cursor.stopped_by_callback
 
     def _resume(self, snapshot: Snapshot) -> None:
         """Let callbacks open what they need, then undo whatever else those hooks did again."""
@@ -98,8 +111,22 @@ class Loop:
         if self.cursor.step_in_epoch:
             self._callbacks.notify("on_epoch_begin", self._state, self.cursor.epoch, {})
             self._memory.restore(remembered, snapshot.callback_arrays)
+        self._adopt_learning_rate(snapshot.progress["given_rate"])
 
-    def _run_epoch(self, batches: Prefetcher) -> None:
+    def _adopt_learning_rate(self, earlier: float | None) -> None:
+        """The checkpoint holds a learning rate too, but one changed in the job is meant to win."""
+        if self._given_rate is None or earlier is None:
+            self._given_rate = earlier
+        elif self._given_rate != earlier:
+            say(f"The job's learning rate changed from {earlier:.3g} to {self._given_rate:.3g}.")
+            write_variables(self._program.variables, self._state)
+            self._model.optimizer.learning_rate = self._given_rate
+            self._state = read_variables(
+                self._program.variables, self._program.shardings, self._state
+            )
+
+    def _run_epoch(self, batches: Prefetcher) -> bool:
+        """Run the rest of an epoch; tell whether to go on."""
         cursor, workload = self.cursor, self._workload
         if cursor.step_in_epoch == 0:
             self._state = self._state._replace(metrics=self._fresh_metrics())
@@ -112,29 +139,27 @@ class Loop:
             workload.batch_size,
         )
         with display.progress:
-            logs = plain_logs(self._run_steps(batches, display))
+            last_logs = self._run_steps(batches, display)
+            if last_logs is None:
+                return False
+            logs = plain_logs(last_logs)
             display.show(cursor.step_in_epoch, logs)
         self._require_finite_loss()
-        if workload.validation is not None:
-            self._notify("on_test_begin", {})
-            state = self._state._replace(metrics=self._fresh_metrics())
-            results = evaluate(
-                self._program, state, workload.validation, self._callbacks.around_test_batch
-            )
-            self._notify("on_test_end", results)
-            logs |= {f"val_{name}": value for name, value in results.items()}
+        logs |= self._validate()
         self._notify("on_epoch_end", cursor.epoch, logs)
         logs = {name: _as_json(value) for name, value in logs.items()}
         for name, value in logs.items():
             cursor.history.setdefault(name, []).append(value)
         display.summarise(logs)
         cursor.epoch, cursor.step_in_epoch = cursor.epoch + 1, 0
-        cursor.stopped_by_callback = bool(self._model.stop_training)
-        if self._schedule.is_due(cursor.step, at_epoch_end=True):
+        wish = self._ballot.settle(self._wish(at_epoch_end=True))
+        cursor.stopped_by_callback = Wish.END_TRAINING in wish
+        if Wish.SAVE in wish or self._schedule.is_due_by_count(cursor.step):
             self._save()
+        return Wish.STOP not in wish
 
-    def _run_steps(self, batches: Prefetcher, display: EpochDisplay) -> dict[str, Any]:
-        """Run the rest of the epoch's steps and return the last one's logs."""
+    def _run_steps(self, batches: Prefetcher, display: EpochDisplay) -> dict[str, Any] | None:
+        """Run the epoch's remaining steps; return the last one's logs, or None if told to stop."""
         cursor, callbacks, train = self.cursor, self._callbacks, self._program.train
         in_flight: deque[dict[str, Any]] = deque()
         next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
@@ -161,14 +186,42 @@ class Loop:
                 if time.monotonic() >= next_look:
                     self._look_at(finished, display, cursor.step_in_epoch - len(in_flight))
                     next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
-            if self._schedule.is_due(cursor.step, at_epoch_end=False):
+            wish = self._ballot.cast(self._wish(at_epoch_end=False))
+            if wish or self._schedule.is_due_by_count(cursor.step):
+                self._require_finite_loss()
+                if Wish.STOP in wish:
+                    return None
                 self._save()
+
+    def _validate(self) -> dict[str, Any]:
+        if self._workload.validation is None:
+            return {}
+        self._notify("on_test_begin", {})
+        state = self._state._replace(metrics=self._fresh_metrics())
+        results = evaluate(
+            self._program, state, self._workload.validation, self._callbacks.around_test_batch
+        )
+        self._notify("on_test_end", results)
+        return {f"val_{name}": value for name, value in results.items()}
+
+    def _wish(self, at_epoch_end: bool) -> Wish:
+        wish = Wish.NOTHING
+        if self._stop.reason:
+            wish |= Wish.STOP
+        if self._schedule.is_due_by_time(at_epoch_end):
+            wish |= Wish.SAVE
+        if self._loss_looks_bad:
+            wish |= Wish.CHECK_LOSS
+        if self._model.stop_training:
+            wish |= Wish.END_TRAINING
+        return wish
 
     def _look_at(self, finished: dict[str, Any], display: EpochDisplay, done: int) -> None:
         logs = plain_logs(finished)
         display.show(done, logs)
-        if any(type(value) is float and not math.isfinite(value) for value in logs.values()):
-            self._require_finite_loss()
+        self._loss_looks_bad = not all(np.isfinite(loss).all() for loss in losses_in(logs))
+        if self._checkpoints.is_writing():
+            self._schedule.still_writing()
 
     def _notify(self, hook: str, *arguments: Any) -> None:
         self._state = self._callbacks.notify(hook, self._state, *arguments)
@@ -177,12 +230,18 @@ class Loop:
         if self.cursor.step == self._saved_step:
             return
         self._require_finite_loss()
-        if not self._program.is_sound(self._state):
-            raise self._diverged(f"The weights hold NaN or infinity after step {self.cursor.step}")
         started = time.monotonic()
         remembered, arrays = self._memory.capture()
-        progress = {"cursor": copy.deepcopy(vars(self.cursor)), "callbacks": remembered}
-        self._checkpoints.save(self.cursor.step, Snapshot(self._state, progress, arrays))
+        progress = {
+            "cursor": vars(self.cursor),
+            "callbacks": remembered,
+            "given_rate": self._given_rate,
+        }
+        try:
+            self._checkpoints.save(self.cursor.step, Snapshot(self._state, progress, arrays))
+        except UnsoundStateError:
+            what = f"The weights hold NaN or infinity after step {self.cursor.step}"
+            raise self._diverged(what) from None
         self._saved_step = self.cursor.step
         self._schedule.saved(time.monotonic() - started)
 
@@ -201,6 +260,13 @@ class Loop:
             "then lower the learning rate or set clipnorm on the optimizer.",
             EXIT_NEGATIVE_VERDICT,
         )
+
+
+def _given_learning_rate(optimizer: keras.Optimizer) -> float | None:
+    """The constant learning rate of an optimizer that has not trained yet."""
+    rate = optimizer.learning_rate
+    is_given = isinstance(rate, keras.Variable) and int(optimizer.iterations.numpy()) == 0
+    return float(rate.numpy()) if is_given else None
 
 
 def _as_json(value: Any) -> Any:

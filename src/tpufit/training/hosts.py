@@ -1,0 +1,89 @@
+"""Keep the processes of a multi-host run in step. With one process, all of this is free."""
+
+import contextlib
+import enum
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from tpufit.errors import EXIT_RESUMABLE, TpufitError
+from tpufit.program.placement import Placement
+
+_VOTES_IN_FLIGHT = 2
+_SIGNS_OF_A_LOST_PEER = ("gloo", "connection", "coordination", "heartbeat", "barrier", "socket")
+
+
+class Wish(enum.IntFlag):
+    """What one host's clock or signals call for, and all hosts must then do at the same step."""
+
+    NOTHING = 0
+    SAVE = enum.auto()
+    STOP = enum.auto()
+    CHECK_LOSS = enum.auto()
+    END_TRAINING = enum.auto()
+
+
+def is_first_host() -> bool:
+    return jax.process_index() == 0
+
+
+def from_every_host(value: int) -> list[int]:
+    """Each host's `value`. It waits for all of them, so it is also a barrier."""
+    if jax.process_count() == 1:
+        return [value]
+    return multihost_utils.process_allgather(np.int32(value)).tolist()
+
+
+class Ballot:
+    """Merges the hosts' wishes. A vote is read a few steps later, so that no host waits for it."""
+
+    def __init__(self, placement: Placement) -> None:
+        self._placement = placement
+        self._is_alone = jax.process_count() == 1
+        self._votes: deque[jax.Array] = deque()
+        self._papers: dict[Wish, Any] = {}
+        self._gather = jax.jit(lambda wishes: wishes, out_shardings=placement.replicated)
+
+    def cast(self, wish: Wish) -> Wish:
+        if self._is_alone:
+            return wish
+        if wish not in self._papers:
+            local = np.full(jax.local_device_count(), wish, np.int32)
+            self._papers[wish] = self._placement.put_batch({"wish": local})["wish"]
+        self._votes.append(self._gather(self._papers[wish]))
+        if len(self._votes) <= _VOTES_IN_FLIGHT:
+            return Wish.NOTHING
+        outcome = _merged(self._votes.popleft())
+        if outcome:
+            # Later votes repeat this wish; any other in them is still held and will come again.
+            self._votes.clear()
+        return outcome
+
+    def settle(self, wish: Wish) -> Wish:
+        """Vote and wait for the outcome."""
+        self._votes.clear()
+        return _merged(from_every_host(wish))
+
+
+def _merged(wishes: Any) -> Wish:
+    return Wish(int(np.bitwise_or.reduce(np.asarray(wishes))))
+
+
+@contextlib.contextmanager
+def explaining_lost_peers() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, ValueError, TimeoutError, TpufitError) as error:
+        is_lost = any(sign in str(error).lower() for sign in _SIGNS_OF_A_LOST_PEER)
+        if jax.process_count() == 1 or not is_lost:
+            raise
+        raise TpufitError(
+            "peer-lost",
+            f"Another host stopped answering: {str(error).strip().splitlines()[0][:300]}",
+            "Start the same command again on every host to continue from the last checkpoint.",
+            EXIT_RESUMABLE,
+        ) from error

@@ -1,0 +1,164 @@
+"""Claim a run directory, and start its record or take one over from a copy."""
+
+import contextlib
+import dataclasses
+import errno
+import fcntl
+import os
+import shutil
+import uuid
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tpufit.console import say
+from tpufit.data.columns import columns_to_json
+from tpufit.errors import TpufitError
+from tpufit.program.building import model_precision
+from tpufit.program.program import Program
+from tpufit.run_record import (
+    CHECKPOINTS_FOLDER,
+    FINAL_FOLDER,
+    MODEL_FILE,
+    PROBE_FILE,
+    RUN_FILE,
+    RunRecord,
+)
+from tpufit.training.hosts import from_every_host, is_first_host
+
+_RESERVED = (CHECKPOINTS_FOLDER, FINAL_FOLDER, MODEL_FILE, PROBE_FILE)
+_OTHER_MANIFESTS = ("dataset.json", "bundle.json")
+
+
+@contextlib.contextmanager
+def claimed(run_dir: Path) -> Iterator[None]:
+    """Hold `run_dir` against a second trainer, with a lock that ends with the process."""
+    with contextlib.ExitStack() as stack:
+        is_taken = is_first_host() and not _lock(run_dir, stack)
+        if any(from_every_host(is_taken)):
+            raise TpufitError(
+                "run-busy",
+                f"Another process is training in {run_dir}.",
+                "Wait for it, stop it, or train into another folder.",
+            )
+        yield
+
+
+def _lock(run_dir: Path, stack: contextlib.ExitStack) -> bool:
+    if run_dir.is_file():
+        raise _in_the_way(run_dir, run_dir)
+    is_new = not run_dir.exists()
+    with explaining_write_errors(run_dir):
+        run_dir.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(run_dir, os.O_RDONLY)
+    stack.callback(os.close, descriptor)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError:
+        say(f"Warning: {run_dir} cannot be locked, so make sure that only one trainer uses it.")
+    else:
+        # Closing would not release the lock while a forked data worker lives.
+        stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
+    if is_new:
+        stack.callback(_remove_if_empty, run_dir)
+    return True
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.rmdir()
+
+
+@contextlib.contextmanager
+def explaining_write_errors(run_dir: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise TpufitError(
+                "disk-full",
+                f"The disk of {run_dir} is full.",
+                "Earlier checkpoints are intact. Make room there and run the same command again.",
+            ) from error
+        raise TpufitError(
+            "file-error",
+            f"{run_dir} cannot be written: {error}.",
+            "Train into a writable folder. To continue a read-only run there, "
+            f"pass resume_from={str(run_dir)!r} (--resume-from).",
+        ) from error
+
+
+def existing_record(run_dir: Path) -> RunRecord | None:
+    if (run_dir / RUN_FILE).exists():
+        return RunRecord.read(run_dir)
+    for name in (*_RESERVED, *_OTHER_MANIFESTS):
+        if (run_dir / name).exists():
+            raise _in_the_way(run_dir, run_dir / name)
+    return None
+
+
+def has_checkpoints(run_dir: Path) -> bool:
+    return any(path.name.isdecimal() for path in (run_dir / CHECKPOINTS_FOLDER).glob("*"))
+
+
+def new_record(program: Program, identity: dict[str, Any]) -> RunRecord:
+    workload = program.workload
+    return RunRecord(
+        id=uuid.uuid4().hex,
+        identity=identity,
+        columns=columns_to_json(workload.columns),
+        features=workload.data.features,
+        classes=list(workload.data.classes) if workload.data.classes else None,
+        plan=dataclasses.asdict(program.plan),
+        precision=model_precision(program.model),
+    )
+
+
+def copy_run(source: Path, run_dir: Path) -> None:
+    """Copy what `run_dir` lacks. Checkpoints come last, so a copy that is cut short is redone."""
+    say(f"Copying the run {source} to {run_dir}")
+    entries = sorted(source.iterdir(), key=lambda path: path.name == CHECKPOINTS_FOLDER)
+    RunRecord.read(source).write(run_dir)
+    for entry in entries:
+        target, partial = run_dir / entry.name, run_dir / f".{entry.name}.partial"
+        if entry.name == CHECKPOINTS_FOLDER:
+            shutil.rmtree(target, ignore_errors=True)
+        if target.exists() or entry.name.startswith(".") or entry.resolve() == run_dir.resolve():
+            continue
+        shutil.rmtree(partial, ignore_errors=True)
+        _copy_writable(entry, partial)
+        partial.rename(target)
+
+
+def _copy_writable(source: Path, target: Path) -> None:
+    if source.is_dir():
+        target.mkdir()
+        for entry in source.iterdir():
+            _copy_writable(entry, target / entry.name)
+    else:
+        shutil.copyfile(source, target)
+
+
+def shared_record(run_dir: Path) -> RunRecord:
+    """The record that the first host has written, which every other host must see too."""
+    from_every_host(0)
+    record = RunRecord.read(run_dir) if (run_dir / RUN_FILE).exists() else None
+    seen = from_every_host(zlib.crc32(record.id.encode()) >> 1 if record else -1)
+    if record is None or len(set(seen)) > 1:
+        raise TpufitError(
+            "run-not-shared",
+            f"{run_dir} is not the same folder on every host.",
+            "Train into a gs:// path or a file system that all hosts mount.",
+        )
+    return record
+
+
+def _in_the_way(run_dir: Path, path: Path) -> TpufitError:
+    return TpufitError(
+        "output-exists",
+        f"{run_dir} is not a tpufit run, and {path} is in the way of starting one.",
+        "Nothing was changed. Train into another folder.",
+    )

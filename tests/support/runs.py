@@ -1,0 +1,70 @@
+"""Start trainers as users do, and read what they leave behind."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+JOB = f"{Path(__file__).with_name('resumable_job.py')}:job"
+
+
+def start_trainer(folder, *arguments, **variables):
+    command = [sys.executable, "-m", "tpufit", "train", JOB, "--out", folder / "run", *arguments]
+    return subprocess.Popen(
+        list(map(str, command)),
+        env=os.environ | {"JOB_FOLDER": str(folder)} | variables,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+
+
+def finish(*processes):
+    """Each process's exit code and output. None outlives this call."""
+    try:
+        outputs = [process.communicate(timeout=600)[0] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    return [process.returncode for process in processes], outputs
+
+
+def train_on_hosts(folder, hosts, *arguments, last_host=None, **variables):
+    """Train on `hosts` processes with 4 devices in all; `last_host` has that one's variables."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        coordinator = f"127.0.0.1:{probe.getsockname()[1]}"
+    shared = ["--simulate", 4 // hosts, "--coordinator", coordinator, "--hosts", hosts, *arguments]
+    own = [{}] * (hosts - 1) + [last_host or {}]
+    return finish(
+        *[
+            start_trainer(folder, *shared, "--host-index", index, **variables, **own[index])
+            for index in range(hosts)
+        ]
+    )
+
+
+def saved_steps(run_dir):
+    names = (path.name for path in (run_dir / "checkpoints").iterdir())
+    return sorted(int(name) for name in names if name.isdecimal())
+
+
+def last_checkpoint(run_dir):
+    """The history and the checksum of every array of the newest checkpoint."""
+    path = run_dir / "checkpoints" / str(saved_steps(run_dir)[-1]) / "notes" / "metadata"
+    notes = json.loads(json.loads(path.read_text())["json"])
+    return notes["progress"]["cursor"], notes["checksums"]
+
+
+def snapshot_of(folder):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in files}
+
+
+def examples_seen(file):
+    """The example at each position of the stream, as one host's loader reported them."""
+    pairs = {tuple(map(int, line.split())) for line in file.read_text().splitlines()}
+    # Shapes are learnt from a sample that is drawn at position 0.
+    return {(position, index) for position, index in pairs if position}
