@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tpufit.data.dataset import Dataset as Dataset
     from tpufit.data.packing import pack as pack
+    from tpufit.data.python_data.options import PythonData as PythonData
     from tpufit.errors import TpufitError as TpufitError
     from tpufit.exporting.export import export as export
     from tpufit.inference.predictor import Predictor as Predictor
@@ -23,6 +24,7 @@ _HOMES = {
     "Dataset": "tpufit.data.dataset",
     "Job": "tpufit.job",
     "Predictor": "tpufit.inference.predictor",
+    "PythonData": "tpufit.data.python_data.options",
     "Run": "tpufit.training.run",
     "TpufitError": "tpufit.errors",
     "export": "tpufit.exporting.export",

@@ -1,28 +1,65 @@
 """Turn whatever a user passes as data into a `Source`."""
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
 from tpufit.data.arrays import ArraySource, from_array_data, is_array_data
 from tpufit.data.dataset import Dataset
+from tpufit.data.python_data.base import Profile, PythonSource
+from tpufit.data.python_data.indexable import IndexableSource
+from tpufit.data.python_data.options import PythonData
+from tpufit.data.python_data.readers import Indexed, reader_for
+from tpufit.data.python_data.stream import StreamSource
 from tpufit.data.source import Source
 from tpufit.errors import TpufitError
 
 
-def open_source(data: Any) -> Source:
+def open_source(data: Any, like: Source | None = None) -> Source:
+    """`like` is the training data that `data` goes with, which settles what its shapes mean."""
     if isinstance(data, Source):
         return data
     if isinstance(data, str | os.PathLike):
         return Dataset(data)
     if is_array_data(data):
         return from_array_data(data)
-    raise TpufitError(
-        "bad-data",
-        f"The data is a {type(data).__name__}.",
-        "Pass a packed dataset, its path, or arrays as (x, y).",
-    )
+    return _open_python(data if isinstance(data, PythonData) else PythonData(data), like)
 
 
-def open_inputs(x: Any) -> Source:
+def open_inputs(x: Any, like: Source | None = None) -> Source:
     """Like `open_source`, but a tuple or list is several inputs and not `(x, y)`."""
-    return ArraySource(x) if isinstance(x, list) or is_array_data(x) else open_source(x)
+    is_arrays = not _lists_examples(x, like) if isinstance(x, list) else is_array_data(x)
+    if is_arrays:
+        return ArraySource(x)
+    return open_source(PythonData(x) if isinstance(x, list) else x, like)
+
+
+def _lists_examples(x: list[Any], like: Source | None) -> bool:
+    """Whether a list holds one example after another, which NumPy could not simply stack."""
+    if not x or isinstance(x[0], Mapping):
+        return bool(x)
+    if hasattr(x[0], "shape"):
+        return like is not None and "x" in like.columns and len(x) > 1 and x[0].shape != ()
+    if isinstance(x[0], tuple) and x[0] and hasattr(x[0][0], "__len__"):
+        return True
+    return isinstance(x[0], list) and len({len(row) for row in x if isinstance(row, list)}) > 1
+
+
+def _open_python(options: PythonData, like: Source | None) -> Source:
+    is_path = isinstance(options.source, str | os.PathLike)
+    reader = None if is_path else reader_for(options.source, options.workers)
+    if reader is None:
+        raise TpufitError(
+            "bad-data",
+            f"The data is {options.source!r:.200}, of the type {type(options.source).__name__}.",
+            "Pass a packed dataset or its path, arrays as (x, y), a generator function, a "
+            "PyDataset, a tf.data or torch dataset, or anything with len and indexing.",
+        )
+    if isinstance(like, PythonSource):
+        # Two splits of one dataset often share a file handle.
+        reader.lock = like.reader.lock
+    profile = Profile.of(reader, options, like)
+    is_plain = not (profile.batched or profile.schema.is_ragged or reader.endless)
+    if is_plain and isinstance(reader, Indexed):
+        return IndexableSource(reader, profile)
+    return StreamSource(reader, profile)

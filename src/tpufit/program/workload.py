@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any, Self
 
 from tpufit.data.columns import ROLES, Column, with_roles
-from tpufit.data.opening import open_source
+from tpufit.data.job_data import batch_size_of, open_job_data
 from tpufit.data.source import BatchLayout, Source
 from tpufit.errors import TpufitError
 from tpufit.job import Job
@@ -20,6 +20,7 @@ class Workload:
     Attributes:
         columns: What a training example looks like on the device, after augmentation.
         batch_size: Rows in a training batch: the job's, or all the examples if they are fewer.
+        steps_per_epoch: None where an epoch is one pass over a source of unknown length.
     """
 
     job: Job
@@ -27,27 +28,29 @@ class Workload:
     validation: Source | None
     columns: dict[str, Column]
     batch_size: int
-    steps_per_epoch: int
+    steps_per_epoch: int | None
     class_weight: dict[int, float] | None
 
     @classmethod
     def of(cls, job: Job) -> Self:
-        data = open_source(job.data)
-        validation = None if job.validation is None else open_source(job.validation)
+        data, validation = open_job_data(job)
         columns = data.columns
         if job.augment is not None:
             sample = next(data.shuffled(BatchLayout.whole(1), job.seed, augment=job.augment))
             columns = {name: Column.of_batch(array) for name, array in sample.arrays.items()}
+            for name in columns.keys() & data.columns.keys():
+                if data.columns[name].bucketed:
+                    columns[name] = replace(data.columns[name], dtype=columns[name].dtype)
         if validation is not None:
             _check_classes(data, validation)
-        batch_size = min(job.batch_size, data.examples or job.batch_size)
+        batch_size = batch_size_of(job, data)
         return cls(
             job=job,
             data=data,
             validation=validation,
             columns=device_columns(columns),
             batch_size=batch_size,
-            steps_per_epoch=job.steps_per_epoch or _steps_to_cover(data, batch_size),
+            steps_per_epoch=job.steps_per_epoch or data.steps_in_pass(batch_size),
             class_weight=_weights_by_index(job.class_weight, data) if job.class_weight else None,
         )
 
@@ -55,14 +58,6 @@ class Workload:
 def device_columns(columns: Mapping[str, Column]) -> dict[str, Column]:
     """The columns that reach the model, in the dtypes that they have there."""
     return {name: column.on_device() for name, column in with_roles(columns, *ROLES).items()}
-
-
-def _steps_to_cover(data: Source, batch_size: int) -> int:
-    if data.examples is None:
-        raise TpufitError(
-            "bad-argument", "The data does not say how long it is.", "Pass steps_per_epoch."
-        )
-    return math.ceil(data.examples / batch_size)
 
 
 def _check_classes(data: Source, validation: Source) -> None:

@@ -1,0 +1,66 @@
+"""`Job(cache=...)`: pack a Python source once, and recognise the pack the next time."""
+
+from pathlib import Path
+from typing import Any
+
+from tpufit.console import say
+from tpufit.data.columns import describe_columns
+from tpufit.data.dataset import Dataset
+from tpufit.data.packing import pack
+from tpufit.data.python_data.base import PythonSource
+from tpufit.data.python_data.sampling import digest, repeats
+from tpufit.data.source import Source
+from tpufit.data.store import MANIFEST_FILE
+from tpufit.errors import TpufitError
+from tpufit.files import read_manifest, write_json
+
+CACHE_VERSION = 1
+
+
+def cached(source: Source, folder: Path) -> Source:
+    """The pack of `source` in `folder`, made if need be. Other kinds of source are fast already."""
+    if not isinstance(source, PythonSource):
+        return source
+    note = folder.with_name(f"{folder.name}.json")
+    seen = _signature(source)
+    if (folder / MANIFEST_FILE).exists():
+        fix = f"Delete {folder}, or choose another folder as the cache."
+        _require_same(source, folder, read_manifest(note, "cache", CACHE_VERSION, fix), seen)
+        say(f"Reading the cache in {folder}. Delete it when the data changes.")
+        dataset = Dataset(folder)
+    else:
+        sample = source.profile.sample
+        if sample.is_random or not repeats(source.reader, sample.items[:1]):
+            seen["first item"] = None
+            say(
+                f"Something in {source.reader.name} is random, and the cache keeps one draw. A "
+                "shuffle does no harm, but augmentation is frozen: pass it as Job(augment=...)."
+            )
+        fixed = source.with_fixed_shapes()
+        # First, so that no kill leaves a pack that cannot be recognised.
+        note.parent.mkdir(parents=True, exist_ok=True)
+        write_json(note, {"format": "tpufit-cache", "version": CACHE_VERSION} | seen)
+        dataset = pack(fixed, folder)
+    dataset.batch_size = source.batch_size
+    return dataset
+
+
+def _signature(source: PythonSource) -> dict[str, Any]:
+    return {
+        "length": source.reader.length,
+        "columns": describe_columns(source.columns),
+        "first item": digest(source.profile.sample.items[0]),
+    }
+
+
+def _require_same(
+    source: PythonSource, folder: Path, stored: dict[str, Any], seen: dict[str, Any]
+) -> None:
+    changed = [key for key, value in seen.items() if stored.get(key) not in (None, value)]
+    if changed:
+        raise TpufitError(
+            "stale-cache",
+            f"{folder} was made from other data: the {' and '.join(changed)} of "
+            f"{source.reader.name} changed.",
+            f'Delete {folder} to cache the new data, or pass "{folder}" itself to use the old.',
+        )
