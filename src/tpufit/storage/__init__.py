@@ -1,0 +1,1 @@
+"""Private data in Cloud Storage buckets. gcsfs is imported only when a bucket is reached."""

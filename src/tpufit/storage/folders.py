@@ -1,0 +1,145 @@
+"""Whole datasets and bundles in a bucket: a reader gets the old one or the new, never a mix.
+
+A bucket cannot rename a folder. New files therefore go up first and the manifest last. Where
+they would overwrite files of the old version, the new version is first made whole in `.next/`,
+which readers prefer for as long as it has a manifest.
+"""
+
+import contextlib
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from tpufit.console import Progress
+from tpufit.errors import TpufitError
+from tpufit.files import PathLike, cache_folder
+from tpufit.storage import cache
+from tpufit.storage.bucket_path import BucketPath, Stored
+
+_NEXT = ".next"
+# Marks the leftovers of a first upload as ours to replace.
+_UNFINISHED = ".unfinished"
+
+_fetched: dict[Path, cache.Entry] = {}
+
+
+def current_version(url: BucketPath, manifest: str | None) -> tuple[BucketPath, dict[str, Stored]]:
+    """Where the files of the folder at `url` are just now, and what they are."""
+    objects = url.objects()
+    if f"{_NEXT}/{manifest}" in objects:
+        return url / _NEXT, _below(objects, _NEXT)
+    return url, {name: stored for name, stored in objects.items() if not name.startswith(".")}
+
+
+def require_manifest(url: BucketPath, objects: Mapping[str, Stored], manifest: str) -> None:
+    if manifest not in objects:
+        kind = manifest.removesuffix(".json")
+        seen = f"has no {manifest}" if objects else "does not exist"
+        raise TpufitError(
+            f"not-a-{kind}",
+            f"{url} is not a tpufit {kind}: it {seen}.",
+            "Check the path. If an upload was cut short, run its command again.",
+        )
+
+
+def local_copy(path: PathLike, manifest: str | None = None) -> Path:
+    """`path` itself, or a cached copy of the gs:// folder or file, kept until this process ends."""
+    if (url := BucketPath.of(path)) is None:
+        return Path(path)
+    source, objects = current_version(url, manifest)
+    inner = ""
+    if manifest:
+        require_manifest(url, objects, manifest)
+    elif not objects:
+        if (stored := url.stat()) is None:
+            raise TpufitError("file-error", f"{url} does not exist.", "Check the path.")
+        source = BucketPath(url.bucket, url.key.rpartition("/")[0])
+        objects, inner = {url.name: stored}, url.name
+    entry = cache.reserve(objects, insist=True)
+    assert entry is not None
+    entry.fill(source, objects)
+    return _fetched.setdefault(entry.folder, entry).folder / inner
+
+
+@contextlib.contextmanager
+def publishing(path: PathLike, manifest: str, *, replace: bool) -> Iterator[Path]:
+    """Yield the local folder to write. If `path` is in a bucket, upload that folder afterwards."""
+    if (url := BucketPath.of(path)) is None:
+        yield Path(path)
+        return
+    _require_free(url, manifest, replace)
+    url.require_writable()
+    url.warn_if_public()
+    # Not the system's temporary folder, which may be in memory.
+    outbox = cache_folder() / "outbox"
+    outbox.mkdir(mode=0o700, parents=True, exist_ok=True)
+    scratch = Path(tempfile.mkdtemp(dir=outbox))
+    folder = scratch / url.name
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(shutil.rmtree, scratch)
+        yield folder
+        try:
+            publish(folder, url, manifest)
+        except TpufitError as error:
+            cleanup.pop_all()
+            fix = f"{error.fix}\nThe finished {manifest.removesuffix('.json')} is kept in {folder}."
+            raise TpufitError(error.code, error.message, fix, error.exit_code) from error
+
+
+def publish(folder: Path, url: BucketPath, manifest: str) -> None:
+    """Make `url` hold what `folder` holds. Files that are there already are not sent again."""
+    _finish_switch(url, manifest)
+    present = url.objects()
+    files = {f.relative_to(folder).as_posix(): f for f in sorted(folder.rglob("*")) if f.is_file()}
+    files = {name: file for name, file in files.items() if not name.startswith(".")}
+    changed = {n: f for n, f in files.items() if n not in present or not present[n].matches(f)}
+    if manifest in present and any(name in present for name in changed.keys() - {manifest}):
+        _upload(files, url / _NEXT, manifest)
+        _finish_switch(url, manifest)
+    else:
+        if manifest not in present:
+            (url / _UNFINISHED).write(b"An upload by tpufit has not finished.\n")
+        _upload(changed, url, manifest)
+    for name in present.keys() - files.keys() | {_UNFINISHED}:
+        (url / name).delete()
+
+
+def _require_free(url: BucketPath, manifest: str, replace: bool) -> None:
+    if not url.key:
+        raise TpufitError("bad-argument", f"{url} is a whole bucket.", f"Name a folder: {url}/NAME")
+    objects = url.objects()
+    is_ours = replace if manifest in objects else _UNFINISHED in objects
+    if objects and not is_ours:
+        can_replace = manifest in objects
+        raise TpufitError(
+            "output-exists",
+            f"{url} already holds files.",
+            "Choose another folder" + (", or pass --overwrite." if can_replace else "."),
+        )
+
+
+def _upload(files: Mapping[str, Path], url: BucketPath, manifest: str) -> None:
+    others = [name for name in files if name != manifest]
+    with Progress(f"Uploading to {url}", len(files), "files") as progress:
+        with ThreadPoolExecutor(cache.TRANSFER_THREADS) as pool:
+            for _ in pool.map(lambda name: (url / name).upload(files[name]), others):
+                progress.advance()
+        if manifest in files:
+            (url / manifest).upload(files[manifest])
+
+
+def _finish_switch(url: BucketPath, manifest: str) -> None:
+    """Move a whole `.next/` into place, or drop a partial one."""
+    waiting = sorted((url / _NEXT).objects(), key=lambda name: name == manifest)
+    if manifest in waiting:
+        for name in waiting:
+            (url / _NEXT / name).copy_to(url / name)
+    for name in reversed(waiting):
+        (url / _NEXT / name).delete()
+
+
+def _below(objects: Mapping[str, Stored], folder: str) -> dict[str, Stored]:
+    prefix = f"{folder}/"
+    return {n.removeprefix(prefix): stored for n, stored in objects.items() if n.startswith(prefix)}
