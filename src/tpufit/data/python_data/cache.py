@@ -6,7 +6,6 @@ from typing import Any
 from tpufit.console import say
 from tpufit.data.columns import describe_columns
 from tpufit.data.dataset import Dataset
-from tpufit.data.packing import pack
 from tpufit.data.python_data.base import PythonSource
 from tpufit.data.python_data.sampling import digest, repeats
 from tpufit.data.source import Source
@@ -29,6 +28,9 @@ def cached(source: Source, folder: Path) -> Source:
         say(f"Reading the cache in {folder}. Delete it when the data changes.")
         dataset = Dataset(folder)
     else:
+        # It brings the decoders with it, which a job that caches nothing never needs.
+        from tpufit.data.packing import pack
+
         sample = source.profile.sample
         if sample.is_random or not repeats(source.reader, sample.items[:1]):
             seen["first item"] = None
