@@ -34,6 +34,8 @@ def open_job_data(job: Job) -> tuple[Source, Source | None]:
         say("An epoch is one pass over the data. If that never ends, pass steps_per_epoch.")
     if data.batch_size not in (None, size := wanted_batch_size(job, data)):
         say(f"Regrouping batches of {data.batch_size} to the job's batch_size of {size}.")
+    if data.resume_caveat:
+        say(data.resume_caveat)
     return data, validation
 
 

@@ -55,8 +55,12 @@ def build_model(workload: Workload, precision: str, *, pretrained: bool) -> kera
 def call_builder(
     builder: Any, columns: Mapping[str, Column], classes: tuple[str, ...] | None, pretrained: bool
 ) -> keras.Model:
+    declared = {
+        name: Column(column.declared_shape, column.dtype)  # type: ignore[arg-type]
+        for name, column in columns.items()
+    }
     context = BuildContext(
-        input_spec=unflatten(columns, "x"), classes=classes, pretrained=pretrained
+        input_spec=unflatten(declared, "x"), classes=classes, pretrained=pretrained
     )
     model = builder(context) if _takes_context(builder) else builder()
     if not isinstance(model, keras.Model):

@@ -8,6 +8,7 @@ import keras
 import numpy as np
 
 from tpufit.data.columns import with_roles
+from tpufit.data.job_data import wanted_batch_size
 from tpufit.program import evaluation_steps
 from tpufit.program.compiled_step import CompiledStep, CompileWatcher, unwatched
 from tpufit.program.evaluation_steps import Forward
@@ -39,7 +40,8 @@ class Program:
         self.placement = Placement(devices)
         self.variables = variables_of(model)
         self.shardings = self.placement.state_shardings(self.variables, plan)
-        self.evaluation_rows = max(1, workload.job.batch_size // plan.microbatches)
+        wanted_rows = wanted_batch_size(workload.job, workload.data)
+        self.evaluation_rows = max(1, wanted_rows // plan.microbatches)
         replicated = self.placement.replicated
 
         def step(name: str, function: Any, **options: Any) -> CompiledStep:

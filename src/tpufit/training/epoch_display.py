@@ -11,10 +11,12 @@ def format_logs(logs: dict[str, Any]) -> str:
 
 
 class EpochDisplay:
-    def __init__(self, epoch: int, epochs: int, steps: int, done: int, batch_size: int) -> None:
+    def __init__(
+        self, epoch: int, epochs: int, steps: int | None, done: int, batch_size: int
+    ) -> None:
         self._label = f"Epoch {epoch + 1}/{epochs}"
         self._steps, self._batch_size = steps, batch_size
-        self._later_steps = (epochs - epoch - 1) * steps
+        self._later_steps = (epochs - epoch - 1) * (steps or 0)
         self._shown = self._timed_from = done
         self._started = time.monotonic()
         self._rate: float | None = None
@@ -27,7 +29,8 @@ class EpochDisplay:
     def show(self, done: int, logs: dict[str, Any]) -> None:
         if done > self._timed_from:
             self._rate = (done - self._timed_from) / (time.monotonic() - self._started)
-        detail = [*self._pace(self._steps - done + self._later_steps), format_logs(logs)]
+        steps_left = self._steps - done + self._later_steps if self._steps else 0
+        detail = [*self._pace(steps_left), format_logs(logs)]
         self.progress.advance(done - self._shown, ", ".join(detail))
         self._shown = done
 

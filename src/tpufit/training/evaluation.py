@@ -80,7 +80,17 @@ def predict(program: Program, state: State, source: Source) -> Any:
         if len(in_flight) > 1:
             collect()
     collect()
-    return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
+    return jax.tree.map(_joined, *parts)
+
+
+def _joined(*arrays: np.ndarray) -> np.ndarray:
+    """Outputs for each position of a sequence come in the lengths of their buckets."""
+    if len({array.shape[1:] for array in arrays}) == 1:
+        return np.concatenate(arrays)
+    shape = np.max([array.shape[1:] for array in arrays], axis=0)
+    return np.concatenate(
+        [np.pad(a, [(0, 0), *((0, gap) for gap in shape - a.shape[1:])]) for a in arrays]
+    )
 
 
 def _widened(array: np.ndarray) -> np.ndarray:

@@ -10,6 +10,7 @@ import keras
 import numpy as np
 
 from tpufit.console import say
+from tpufit.data.source import Position
 from tpufit.errors import EXIT_NEGATIVE_VERDICT, TpufitError
 from tpufit.program.program import Program
 from tpufit.program.state import read_variables, write_variables
@@ -74,7 +75,11 @@ class Loop:
         """Train and save; tell whether no epoch is left. The model ends up holding the state."""
         workload, job = self._workload, self._workload.job
         layout = self._program.placement.batch_layout(workload.batch_size)
-        stream = workload.data.shuffled(layout, job.seed, self.cursor.step, job.augment)
+        if workload.steps_per_epoch is None:
+            start = Position(self.cursor.step, self.cursor.epoch, self.cursor.step_in_epoch)
+            stream = workload.data.by_pass(layout, job.seed, start, job.augment)
+        else:
+            stream = workload.data.shuffled(layout, job.seed, self.cursor.step, job.augment)
         try:
             with Prefetcher(stream, self._program.placement) as batches:
                 while self._has_epochs_left() and self._run_epoch(batches):
@@ -176,8 +181,10 @@ class Loop:
                 display.restart_clock(index)
             if callbacks.per_train_batch:
                 self._state = callbacks.notify_batch("on_train_batch_end", self._state, index, logs)
+            steps = self._workload.steps_per_epoch
+            is_last = cursor.step_in_epoch == steps if steps else batch.ends_pass
             # The last step is saved only once its epoch is complete.
-            if cursor.step_in_epoch == self._workload.steps_per_epoch or self._model.stop_training:
+            if is_last or self._model.stop_training:
                 return logs
             in_flight.append(logs)
             if len(in_flight) > _STEPS_IN_FLIGHT:

@@ -13,7 +13,6 @@ import numpy as np
 
 from tpufit.data.arrays import ArraySource
 from tpufit.data.columns import Arrays, flatten, unflatten, with_roles
-from tpufit.data.source import BatchLayout
 from tpufit.files import write_atomically
 from tpufit.program.program import Program
 from tpufit.run_record import MODEL_FILE, PROBE_FILE
@@ -54,8 +53,7 @@ def write_architecture(run_dir: Path, model: keras.Model) -> None:
 
 def write_probe(run_dir: Path, program: Program, finished: Run | None = None) -> None:
     source = program.workload.validation or program.workload.data
-    batch = next(source.in_order(BatchLayout.whole(_PROBE_EXAMPLES)))
-    arrays = {name: rows[: batch.rows] for name, rows in with_roles(batch.arrays, "x").items()}
+    arrays = with_roles(source.first(_PROBE_EXAMPLES), "x")
     if finished is not None:
         outputs = finished.predict(ArraySource(unflatten(arrays, "x")))
         arrays |= flatten(outputs, "outputs")

@@ -15,6 +15,7 @@ BATCHES_AHEAD = 2
 class DeviceBatch(NamedTuple):
     arrays: dict[str, Any]
     rows: int
+    ends_pass: bool = False
 
 
 class Prefetcher:
@@ -57,7 +58,8 @@ class Prefetcher:
                     name: convert(name, array, Column.of_batch(array).on_device().dtype)
                     for name, array in with_roles(batch.arrays, *ROLES).items()
                 }
-                self._ready.put(DeviceBatch(self._placement.put_batch(arrays), batch.rows))
+                placed = self._placement.put_batch(arrays)
+                self._ready.put(DeviceBatch(placed, batch.rows, batch.ends_pass))
         except BaseException as error:  # Raised again on the training thread; StopIteration too.
             self._ready.put(error)
         finally:
