@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from tpufit import augment as augment
     from tpufit.data.dataset import Dataset as Dataset
     from tpufit.data.packing import pack as pack
     from tpufit.data.python_data.options import PythonData as PythonData
@@ -32,10 +33,12 @@ _HOMES = {
     "pack": "tpufit.data.packing",
     "setup": "tpufit.runtime.setup",
 }
-__all__ = list(_HOMES)
+__all__ = [*_HOMES, "augment"]
 
 
 def __getattr__(name: str) -> Any:
+    if name == "augment":
+        return importlib.import_module("tpufit.augment")
     if name not in _HOMES:
         raise AttributeError(f"module 'tpufit' has no attribute {name!r}")
     return getattr(importlib.import_module(_HOMES[name]), name)

@@ -4,6 +4,7 @@ A name is a path: `x`, `x/tokens` for a dict entry, `y/#0` for a tuple entry. Co
 `x`, `y` and `sample_weight` are stored but never reach the model.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -40,6 +41,14 @@ class Column:
     @classmethod
     def of_batch(cls, array: np.ndarray) -> Self:
         return cls(tuple(array.shape[1:]), array.dtype.name)
+
+    @property
+    def is_ragged(self) -> bool:
+        return -1 in self.shape
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
     def on_device(self) -> "Column":
         return Column(self.shape, _DEVICE_DTYPES.get(self.dtype, self.dtype), self.bucketed)

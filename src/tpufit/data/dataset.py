@@ -1,19 +1,32 @@
-"""Read a packed dataset through memory maps."""
+"""Read a packed dataset."""
 
-import json
-import threading
+import bisect
+import functools
+import itertools
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
-import xxhash
 
-from tpufit.data.arrays import gather
+from tpufit.data.augmenting import Stored
 from tpufit.data.columns import Arrays, columns_from_json, describe_columns
+from tpufit.data.encoded_images import EncodedImage
 from tpufit.data.indexed import IndexedSource
-from tpufit.data.store import DATASET_VERSION, MANIFEST_FILE
-from tpufit.files import PathLike, damaged, read_manifest
+from tpufit.data.locating import Locate, is_local, locator
+from tpufit.data.manifest import MANIFEST_FILE, Manifest, digest, read_dataset_manifest
+from tpufit.data.shard_files import ShardFile, file_opener
+from tpufit.data.staging import staging_folders
+from tpufit.data.stored_columns import StoredColumn, read_ids
+from tpufit.files import PathLike
+
+# Columns of small rows are copied into memory up to this total, and mapped beyond it.
+_MOST_RESIDENT_BYTES = 256 << 20
+
+
+class Skipped(NamedTuple):
+    name: str
+    reason: str
 
 
 class Dataset(IndexedSource):
@@ -23,65 +36,110 @@ class Dataset(IndexedSource):
         dataset = tpufit.Dataset("packed")
         len(dataset), dataset[0]["x"].shape, dataset.classes
         batch = next(dataset.batches(128, seed=0))
+
+    Attributes:
+        columns: The shape and dtype of each entry of an example; -1 is a size that varies.
+        classes: The class names in label order, or None.
+        skipped: The name of each input that packing left out, and the reason.
     """
 
     def __init__(self, path: PathLike) -> None:
-        self.path = Path(path)
-        self._manifest = read_manifest(
-            self.path / MANIFEST_FILE,
-            "dataset",
-            DATASET_VERSION,
-            f"If it holds raw data, pack it first: tpufit pack {path} packed",
-        )
-        self.columns = columns_from_json(self._manifest["columns"])
-        self.features = self._manifest["features"]
-        self.classes = tuple(self._manifest["classes"] or ()) or None
-        self._shards = self._manifest["shards"]
-        self._starts = np.cumsum([0, *(shard["rows"] for shard in self._shards)])
-        self._mapped: dict[int, Arrays] = {}
-        self._mapping = threading.Lock()
+        locate = locator(path)
+        fix = f"If it holds raw data, pack it first: tpufit pack {path} packed"
+        if is_local(path) and any(folder.exists() for folder in staging_folders(Path(path))):
+            fix = "Packing it has not finished. If it was stopped, the same command continues it."
+        self._open(path, locate, read_dataset_manifest(locate(MANIFEST_FILE), fix))
+
+    def _open(self, path: PathLike, locate: Locate, manifest: Manifest) -> None:
+        self.path: Path | str = Path(path) if is_local(path) else str(path)
+        self._locate, self._manifest = locate, manifest
+        self.columns = columns_from_json(manifest["columns"])
+        self.features = manifest["features"]
+        self.classes = tuple(manifest["classes"] or ()) or None
+        self.skipped = [Skipped(*pair) for pair in manifest["skipped"]]
+        open_file = file_opener()
+        self._files = [
+            ShardFile(s, manifest["block_bytes"], functools.partial(locate, s["file"]), open_file)
+            for s in manifest["shards"]
+        ]
+        self._ends = list(itertools.accumulate(shard["rows"] for shard in manifest["shards"]))
+        if is_local(path):
+            for file in self._files:
+                file.check()
+        self._stored = {n: StoredColumn(self._files, n, c) for n, c in self.columns.items()}
+        self._small = [name for name, stored in self._stored.items() if stored.has_small_rows]
+        resident = 0
+        for name in sorted(self._small, key=lambda name: self.columns[name].nbytes):
+            resident += len(self) * self.columns[name].nbytes
+            if resident <= _MOST_RESIDENT_BYTES:
+                self._stored[name].keep_in_memory()
 
     def __len__(self) -> int:
-        return int(self._starts[-1])
+        return self._ends[-1]
 
     def __repr__(self) -> str:
         return f"<Dataset {self.path}: {len(self):,} examples of {describe_columns(self.columns)}>"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Dataset, (self.path.absolute() if isinstance(self.path, Path) else self.path,)
+
+    @functools.cached_property
+    def ids(self) -> list[str] | None:
+        """The name of each example, such as its file's stem, if the source had names."""
+        if self._files[0].entry["ids"] is None:
+            return None
+        return [name for file in self._files for name in read_ids(file)]
+
+    @functools.cached_property
+    def splits(self) -> dict[str, "Dataset"]:
+        """The parts that were packed apart from this one, such as "validation" and "test"."""
+        return {name: self._split(name) for name in self._manifest["splits"]}
+
+    def _split(self, name: str) -> "Dataset":
+        split, locate = Dataset.__new__(Dataset), self._locate
+        path = f"{str(self.path).rstrip('/')}/{name}"
+        split._open(path, lambda file: locate(f"{name}/{file}"), self._manifest["splits"][name])
+        return split
+
+    @property
+    def stored_bytes(self) -> int:
+        """The size of the shards, without those of `splits`."""
+        return sum(file.entry["bytes"] for file in self._files)
+
+    def verify(self) -> None:
+        """Read every byte now, of `splits` too, and raise a `TpufitError` that names any damage."""
+        for file in self._files:
+            file.verify()
+        for split in self.splits.values():
+            split.verify()
+
     def fingerprint(self) -> str:
-        return xxhash.xxh3_64_hexdigest(json.dumps(self._manifest, sort_keys=True).encode())
+        blocks = [file.entry["xxh3"] for file in self._files]
+        return digest([blocks, self._manifest["columns"], self.features, self.classes])
 
     def read_into(self, indices: np.ndarray, out: Arrays) -> None:
-        if len(self._shards) == 1:
-            for name, target in out.items():
-                gather(self._arrays(0)[name], indices, target)
-            return
-        shards = np.searchsorted(self._starts, indices, side="right") - 1
-        for slot, (shard, index) in enumerate(zip(shards, indices, strict=True)):
-            for name, target in out.items():
-                target[slot] = self._arrays(shard)[name][index - self._starts[shard]]
+        self._check_shard_of(indices[0])
+        for name, target in out.items():
+            stored = self._stored[name]
+            if stored.is_image:
+                for row, index in enumerate(indices.tolist()):
+                    image = stored.example(index)
+                    assert isinstance(image, EncodedImage)
+                    target[row] = image.decode()
+            elif target.flags.c_contiguous and target.dtype == stored.column.dtype:
+                stored.read_into(indices, target)
+            else:
+                target[...] = self.read(indices, [name])[name]
 
-    def _arrays(self, number: int) -> Arrays:
-        with self._mapping:
-            if number not in self._mapped:
-                self._mapped[number] = self._map(self._shards[number])
-            return self._mapped[number]
+    def stored_examples(self, indices: np.ndarray) -> Iterator[Stored]:
+        self._check_shard_of(indices[0])
+        small = self.read(indices, self._small) if self._small else {}
+        for row, index in enumerate(indices.tolist()):
+            yield {
+                name: small[name][row] if name in small else stored.example(index)
+                for name, stored in self._stored.items()
+            }
 
-    def _map(self, shard: dict[str, Any]) -> Arrays:
-        path = self.path / shard["file"]
-        size = path.stat().st_size if path.exists() else 0
-        if size != shard["bytes"]:
-            raise damaged("dataset", path, f"it has {size:,} of {shard['bytes']:,} bytes")
-        with pa.memory_map(str(path)) as file:
-            content = file.read_buffer()
-        step = self._manifest["block_bytes"]
-        for block, checksum in enumerate(shard["xxh3"]):
-            if xxhash.xxh3_64_hexdigest(content[block * step : (block + 1) * step]) != checksum:
-                raise damaged("dataset", path, f"block {block} does not match its checksum")
-        batch = pa.ipc.open_file(content).get_batch(0)
-        return {
-            name: (batch[name].flatten() if column.shape else batch[name])
-            .to_numpy()
-            .view(column.dtype)
-            .reshape(-1, *column.shape)
-            for name, column in self.columns.items()
-        }
+    def _check_shard_of(self, index: int) -> None:
+        """One look a call is cheap, and soon notices damage even to rows that are in memory."""
+        self._files[bisect.bisect_right(self._ends, index)].check()

@@ -8,11 +8,17 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 import xxhash
 
+from tpufit.data import planes
+from tpufit.data.augmenting import Stored, augmented, decoded, put_row, takes_stored
 from tpufit.data.columns import Arrays, Column
+from tpufit.data.encoded_images import EncodedImage
 from tpufit.data.loader import Request, load
-from tpufit.data.order import example_rng, shuffled_indices
+from tpufit.data.order import example_rng, example_rngs, shuffled_indices
 from tpufit.data.source import Augment, Batch, BatchLayout, Source
 from tpufit.errors import TpufitError, check_count
+
+# Examples on their way to an augmentation are read in pieces that stay in the cache.
+_STAGED_BYTES = 1 << 20
 
 
 class IndexedSource(Source):
@@ -29,22 +35,58 @@ class IndexedSource(Source):
     def examples(self) -> int:
         return len(self)
 
-    def read(self, indices: np.ndarray, names: Sequence[str] | None = None) -> Arrays:
-        columns = {name: self.columns[name] for name in names or self.columns}
-        out = {name: np.empty((len(indices), *c.shape), c.dtype) for name, c in columns.items()}
-        self.read_into(indices, out)
+    @property
+    def groups(self) -> list[int] | None:
+        """The `group` of each example, such as its patient's number, if there is that column."""
+        if "group" not in self.columns or self.columns["group"].shape:
+            return None
+        return self.read(np.arange(len(self)), ["group"])["group"].tolist()
+
+    def read(
+        self, indices: Sequence[int] | np.ndarray, names: Sequence[str] | None = None
+    ) -> Arrays:
+        """The rows `indices` of the columns `names`, by default of all."""
+        chosen = _checked_indices(indices, len(self))
+        columns = _batchable({name: self.columns[name] for name in names or self.columns})
+        out = {name: np.empty((len(chosen), *c.shape), c.dtype) for name, c in columns.items()}
+        self.read_into(chosen, out)
         return out
+
+    def stored_examples(self, indices: np.ndarray) -> Iterator[Stored]:
+        """Private copies of single examples, of any size, with images perhaps still encoded."""
+        step = max(1, _STAGED_BYTES // max(1, sum(c.nbytes for c in self.columns.values())))
+        for start in range(0, len(indices), step):
+            rows = self.read(piece := indices[start : start + step])
+            for row in range(len(piece)):
+                yield {name: array[row] for name, array in rows.items()}
+
+    def decode(self, example: Stored) -> Arrays:
+        """One of `stored_examples` as users see it."""
+        return decoded(example)
 
     def __getitem__(self, index: int) -> Arrays:
         if not -len(self) <= operator.index(index) < len(self):
             raise IndexError(f"There is no example {index} among {len(self)}.")
-        return {name: rows[0] for name, rows in self.read(np.array([index % len(self)])).items()}
+        return self.decode(next(self.stored_examples(np.array([int(index) % len(self)]))))
 
-    def batches(self, batch_size: int, *, seed: int, start_step: int = 0) -> Iterator[Arrays]:
-        """An endless shuffled stream of full batches; step n is the same from any `start_step`."""
+    def batches(
+        self, batch_size: int, *, seed: int, start_step: int = 0, augment: Augment | None = None
+    ) -> Iterator[Arrays]:
+        """An endless shuffled stream of full batches; step n is the same from any `start_step`.
+
+        A batch stays valid for as long as it is kept.
+        """
         layout = BatchLayout.whole(check_count("batch_size", batch_size))
         seed, start_step = check_count("seed", seed, 0), check_count("start_step", start_step, 0)
-        return (batch.arrays for batch in self.shuffled(layout, seed, start_step))
+        if seed >= 2**64:
+            raise TpufitError("bad-argument", f"seed is {seed}.", "Pass a seed below 2**64.")
+        if augment is not None and (not callable(augment) or isinstance(augment, type)):
+            raise TpufitError(
+                "bad-argument",
+                f"augment is {augment!r:.200}.",
+                "Pass a function of (example, rng), such as tpufit.augment.RandomFlip().",
+            )
+        return (batch.arrays for batch in self.shuffled(layout, seed, start_step, augment))
 
     def shuffled(
         self, layout: BatchLayout, seed: int, start_step: int = 0, augment: Augment | None = None
@@ -56,8 +98,9 @@ class IndexedSource(Source):
             for step, indices in steps
         )
         if augment is None:
-            return load(self._fill, self.columns, requests)
-        sample = _augmented(augment, self[0], example_rng(seed, 0))
+            return load(self._fill, _batchable(self.columns), requests)
+        first = next(self._to_augment(augment, np.zeros(1, np.int64)))
+        sample = augmented(augment, first, example_rng(seed, 0))
         columns = {name: Column(array.shape, array.dtype.name) for name, array in sample.items()}
         return load(functools.partial(self._fill_augmented, augment, seed), columns, requests)
 
@@ -68,73 +111,166 @@ class IndexedSource(Source):
                 indices = start + layout.slots % rows
                 yield Request(indices, indices, rows)
 
-        return load(self._fill, self.columns, requests())
+        return load(self._fill, _batchable(self.columns), requests())
 
     def _fill(self, indices: np.ndarray, positions: np.ndarray, out: Arrays) -> None:
         self.read_into(indices, out)
 
+    def _to_augment(self, augment: Augment, indices: np.ndarray) -> Iterator[Stored]:
+        stored = self.stored_examples(indices)
+        return stored if takes_stored(augment) else map(self.decode, stored)
+
     def _fill_augmented(
         self, augment: Augment, seed: int, indices: np.ndarray, positions: np.ndarray, out: Arrays
     ) -> None:
-        stored = self.read(indices)
-        expected = {name: array.shape[1:] for name, array in out.items()}
-        for row, position in enumerate(positions):
-            example = {name: array[row] for name, array in stored.items()}
-            example = _augmented(augment, example, example_rng(seed, position))
-            shapes = {name: array.shape for name, array in example.items()}
-            if shapes != expected:
-                raise TpufitError(
-                    "bad-augment",
-                    f"augment gave example {indices[row]} the shapes {shapes}, "
-                    f"but example 0 got {expected}.",
-                    "Return the same shapes for every example.",
-                )
-            for name, array in example.items():
-                if not np.can_cast(array.dtype, out[name].dtype, "same_kind"):
-                    raise TpufitError(
-                        "bad-augment",
-                        f"augment made {name} {array.dtype} for example {indices[row]}, "
-                        f"but {out[name].dtype} for example 0.",
-                        "Return the same dtypes for every example.",
-                    )
-                out[name][row] = array
+        examples, rngs = self._to_augment(augment, indices), example_rngs(seed, positions.tolist())
+        for row, (index, example, rng) in enumerate(zip(indices, examples, rngs, strict=True)):
+            put_row(augmented(augment, example, rng), out, row, index)
 
     def subset(self, indices: Sequence[int] | np.ndarray) -> "Subset":
         """The examples at `indices`, without copying them."""
         return Subset(self, indices)
 
+    def split(self, fraction: float = 0.2, *, seed: int = 0) -> tuple["Subset", "Subset"]:
+        """Training and validation parts, stratified by label and with no group on both sides."""
+        from tpufit.data.splits import split_indices
 
-def _augmented(augment: Augment, example: Arrays, rng: np.random.Generator) -> Arrays:
-    result = augment(dict(example), rng)
-    if not isinstance(result, Mapping):
+        train, validation = split_indices(self, fraction, seed)
+        return self.subset(train), self.subset(validation)
+
+    def folds(self, k: int = 5, *, seed: int = 0) -> list[tuple["Subset", "Subset"]]:
+        """`k` pairs like those of `split`, in which each example is validated on once."""
+        from tpufit.data.splits import fold_indices
+
+        return [(self.subset(a), self.subset(b)) for a, b in fold_indices(self, k, seed)]
+
+    def resized(self, size: int | str | Sequence[int]) -> "Resized":
+        """The same images or clips, stretched to `size` as they are read, and so by `predict`."""
+        return Resized(self, size)
+
+    def sized_like(self, columns: Mapping[str, Column]) -> Source:
+        own, wanted = self.columns.get("x"), columns.get("x")
+        if own is None or wanted is None or (self.features or {}).get("kind") not in _SIZED_KINDS:
+            return self
+        if len(own.shape) != len(wanted.shape) or own.shape[-3:-1] == wanted.shape[-3:-1]:
+            return self
+        return _SizedAfterAugmenting(self, wanted.shape[-3:-1])
+
+
+_SIZED_KINDS = ("image", "video")
+
+
+def _batchable(columns: dict[str, Column]) -> dict[str, Column]:
+    for name, column in columns.items():
+        if column.is_ragged:
+            shape = ", ".join("?" if size < 0 else str(size) for size in column.shape)
+            raise TpufitError(
+                "ragged-data",
+                f"A batch needs one shape, but {name} differs between examples: ({shape}).",
+                "Pack with --size, read through dataset.resized((224, 224)), or augment with "
+                "tpufit.augment.RandomResizedCrop or RandomCrop.",
+            )
+    return columns
+
+
+def _checked_indices(indices: Sequence[int] | np.ndarray, length: int) -> np.ndarray:
+    chosen = np.asarray(indices)
+    is_list_of_indices = chosen.ndim == 1 and chosen.size > 0 and chosen.dtype.kind in "iu"
+    if not is_list_of_indices or chosen.min() < 0 or chosen.max() >= length:
         raise TpufitError(
-            "bad-augment",
-            f"augment returned a {type(result).__name__}.",
-            'Return a dict of the entries that changed, as in {"x": example["x"][:, ::-1]}.',
+            "bad-argument",
+            f"indices is {chosen!r:.200}.",
+            f"Pass at least one whole number, each from 0 to {length - 1}.",
         )
-    return {name: np.asarray(array) for name, array in {**example, **result}.items()}
+    return chosen.astype(np.int64)
 
 
 class Subset(IndexedSource):
     """Some examples of another source."""
 
     def __init__(self, parent: IndexedSource, indices: Sequence[int] | np.ndarray) -> None:
-        chosen = np.asarray(indices)
-        is_list_of_indices = chosen.ndim == 1 and chosen.size > 0 and chosen.dtype.kind in "iu"
-        if not is_list_of_indices or chosen.min() < 0 or chosen.max() >= len(parent):
-            raise TpufitError(
-                "bad-argument",
-                f"indices is {chosen!r:.200}.",
-                f"Pass at least one whole number, each from 0 to {len(parent) - 1}.",
-            )
-        self.parent, self.indices = parent, chosen.astype(np.int64)
+        self.parent, self.indices = parent, _checked_indices(indices, len(parent))
         self.columns, self.classes, self.features = parent.columns, parent.classes, parent.features
 
     def __len__(self) -> int:
         return len(self.indices)
 
+    def __repr__(self) -> str:
+        return f"<{len(self):,} examples of {self.parent!r}>"
+
+    @functools.cached_property
+    def ids(self) -> list[str] | None:
+        ids = getattr(self.parent, "ids", None)
+        return None if ids is None else [ids[index] for index in self.indices]
+
     def read_into(self, indices: np.ndarray, out: Arrays) -> None:
         self.parent.read_into(self.indices[indices], out)
 
+    def stored_examples(self, indices: np.ndarray) -> Iterator[Stored]:
+        return self.parent.stored_examples(self.indices[indices])
+
+    def decode(self, example: Stored) -> Arrays:
+        return self.parent.decode(example)
+
     def fingerprint(self) -> str:
         return xxhash.xxh3_64_hexdigest(self.parent.fingerprint().encode() + self.indices.tobytes())
+
+
+class Resized(IndexedSource):
+    """The images or clips `x` of another source at one size."""
+
+    def __init__(self, parent: IndexedSource, size: int | str | Sequence[int]) -> None:
+        height, width = planes.read_size(size)
+        self.parent, self.size, self.classes = parent, (height, width), parent.classes
+        x, kind = parent.columns.get("x"), (parent.features or {}).get("kind", "image")
+        if x is None or len(x.shape) not in (3, 4) or kind not in _SIZED_KINDS:
+            raise TpufitError(
+                "bad-argument",
+                f"Only images and clips can be resized as they are read, but x is {x}.",
+                "Pack with --size instead.",
+            )
+        shape = (*x.shape[:-3], height, width, x.shape[-1])
+        self.columns = parent.columns | {"x": Column(shape, x.dtype)}
+        self.features = parent.features and parent.features | {"size": [height, width]}
+
+    def __len__(self) -> int:
+        return len(self.parent)
+
+    def __repr__(self) -> str:
+        return f"{self.parent!r}.resized({self.size})"
+
+    @property
+    def ids(self) -> list[str] | None:
+        return getattr(self.parent, "ids", None)
+
+    @property
+    def splits(self) -> dict[str, "Resized"]:
+        splits = getattr(self.parent, "splits", {})
+        return {name: split.resized(self.size) for name, split in splits.items()}
+
+    def read_into(self, indices: np.ndarray, out: Arrays) -> None:
+        if "x" not in out:
+            self.parent.read_into(indices, out)
+            return
+        for row, example in enumerate(map(self.decode, self.stored_examples(indices))):
+            for name, target in out.items():
+                target[row] = example[name]
+
+    def stored_examples(self, indices: np.ndarray) -> Iterator[Stored]:
+        return self.parent.stored_examples(indices)
+
+    def decode(self, example: Stored) -> Arrays:
+        x = example["x"]
+        if isinstance(x, EncodedImage):
+            return decoded(example | {"x": x.decode(self.size)})
+        return decoded(example | {"x": planes.resize(x, self.size, x.ndim - 1)})
+
+    def fingerprint(self) -> str:
+        return xxhash.xxh3_64_hexdigest(f"{self.parent.fingerprint()} {self.size}".encode())
+
+
+class _SizedAfterAugmenting(Resized):
+    """Resized only where no augmentation sets the size, which must see what it saw before."""
+
+    def _to_augment(self, augment: Augment, indices: np.ndarray) -> Iterator[Stored]:
+        return self.parent._to_augment(augment, indices)

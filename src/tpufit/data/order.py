@@ -6,7 +6,7 @@ resume by this function, so it must never change; it uses no library's random nu
 reason.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -43,3 +43,13 @@ def shuffled_indices(
 def example_rng(seed: int, position: int) -> np.random.Generator:
     """The random numbers that augment the example at `position` in the stream."""
     return np.random.Generator(np.random.Philox(key=np.array([seed, position], np.uint64)))
+
+
+def example_rngs(seed: int, positions: Iterable[int]) -> Iterator[np.random.Generator]:
+    """`example_rng` for each position, several times faster: one generator is set anew."""
+    rng = example_rng(seed, 0)
+    state = rng.bit_generator.state
+    for position in positions:
+        state["state"]["key"][1] = position
+        rng.bit_generator.state = state
+        yield rng

@@ -13,10 +13,10 @@ from tpufit.data.dataset import Dataset
 from tpufit.data.opening import open_source
 from tpufit.data.raw_files import RawFiles
 from tpufit.data.source import BatchLayout, Source
-from tpufit.data.store import MANIFEST_FILE, write_dataset
+from tpufit.data.store import MANIFEST_FILE, DatasetWriter
 from tpufit.errors import TpufitError
 from tpufit.features.spec import find_examples, image_spec, parse_size
-from tpufit.files import PathLike, holds_files, staged_directory
+from tpufit.files import PathLike, holds_files
 
 _CHUNK_BYTES = 16 << 20
 
@@ -42,9 +42,10 @@ def pack(
         )
     is_path = isinstance(source, str | os.PathLike)
     opened = _class_folders(Path(source), parse_size(size)) if is_path else open_source(source)
-    with staged_directory(out) as folder:
-        write_dataset(folder, _chunks(opened), features=opened.features, classes=opened.classes)
-    return Dataset(out)
+    with DatasetWriter(out, expected=opened.examples, overwrite=overwrite) as writer:
+        for chunk in _chunks(opened):
+            writer.add_rows(chunk)
+        return writer.finish(features=opened.features, classes=opened.classes)
 
 
 def _class_folders(folder: Path, size: tuple[int, ...] | None) -> RawFiles:

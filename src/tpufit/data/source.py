@@ -2,7 +2,7 @@
 
 import abc
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -92,6 +92,10 @@ class Source(abc.ABC):
         """From one to `count` leading examples, as cheaply as the source can give them."""
         batch = next(self.in_order(BatchLayout.whole(count)))
         return {name: array[: batch.rows] for name, array in batch.arrays.items()}
+
+    def sized_like(self, columns: Mapping[str, Column]) -> "Source":
+        """Packed images or clips at the size that `columns` has for `x`; other data as it is."""
+        return self
 
     def with_fixed_shapes(self) -> "Source":
         """The same examples with no bucketed column, for storing them."""

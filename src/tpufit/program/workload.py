@@ -35,14 +35,17 @@ class Workload:
     def of(cls, job: Job) -> Self:
         data, validation = open_job_data(job)
         columns = data.columns
-        if job.augment is not None:
+        if job.augment is not None or any(column.is_ragged for column in columns.values()):
             sample = next(data.shuffled(BatchLayout.whole(1), job.seed, augment=job.augment))
             columns = {name: Column.of_batch(array) for name, array in sample.arrays.items()}
             for name in columns.keys() & data.columns.keys():
                 if data.columns[name].bucketed:
                     columns[name] = replace(data.columns[name], dtype=columns[name].dtype)
+            data = data.sized_like(columns)
         if validation is not None:
             _check_classes(data, validation)
+            if job.augment is not None or any(c.is_ragged for c in validation.columns.values()):
+                validation = validation.sized_like(columns)
         batch_size = batch_size_of(job, data)
         return cls(
             job=job,

@@ -1,0 +1,30 @@
+"""Random changes to training examples, made on the host.
+
+An augmentation is any function `(example, rng)` that returns a dict of the entries that changed.
+Its `rng` follows from the seed and the example's place in the stream, so a resumed run sees the
+same changes. Those here work on images (H, W[, C]) and on clips and volumes (D, H, W[, C]), and
+give all the frames of an example, and all of its `keys`, the same change.
+
+Example:
+    from tpufit.augment import Compose, RandomFlip, RandomResizedCrop
+
+    job = tpufit.Job(..., augment=Compose(RandomResizedCrop(224), RandomFlip()))
+"""
+
+from tpufit.data.augmentations.color import RandomColor
+from tpufit.data.augmentations.composition import Compose
+from tpufit.data.augmentations.geometry import (
+    RandomCrop,
+    RandomFlip,
+    RandomResizedCrop,
+    RandomRotation,
+)
+
+__all__ = [
+    "Compose",
+    "RandomColor",
+    "RandomCrop",
+    "RandomFlip",
+    "RandomResizedCrop",
+    "RandomRotation",
+]
