@@ -3,7 +3,6 @@ import os
 import signal
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -19,7 +18,7 @@ _HOSTS = "Several hosts (a TPU slice needs none of these)"
 
 def train(
     target: Annotated[str, typer.Argument(help="file.py:job, or a packed dataset.")],
-    out: Annotated[Path, typer.Option(help="The run directory.")],
+    out: Annotated[str, typer.Option(help="The run directory: a folder or a gs:// path.")],
     epochs: Annotated[int | None, typer.Option(min=1, help="The epoch to stop after.")] = None,
     batch_size: Annotated[
         int | None, typer.Option(min=1, help="Examples a step, over all devices.")

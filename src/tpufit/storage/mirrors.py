@@ -105,19 +105,20 @@ def pull(folder: Path, *, with_checkpoints: bool = False) -> None:
 
 
 def push(folder: Path) -> None:
-    """Upload what has changed. The record goes after the files that it speaks of."""
-    if (mirror := _find(folder)) is None:
+    """Upload what has changed, if this process has the claim."""
+    if (mirror := _find(folder)) is None or mirror.claim is None:
         return
     with mirror.busy:
         require_held(folder)
         for checkpoint in (*folder.glob("checkpoints/*"), *folder.glob("final/*")):
             # One that was copied in from a disk, where a rename marks it as whole.
             if checkpoint.name.isdecimal() and any(checkpoint.iterdir()):
-                (checkpoint / COMMIT_FILE).open("a").close()
+                for part in (checkpoint, *filter(Path.is_dir, checkpoint.iterdir())):
+                    (part / COMMIT_FILE).open("a").close()
         names = [
             file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()
         ]
-        for name in sorted(names, key=lambda name: (name.endswith(COMMIT_FILE), name == _RECORD)):
+        for name in sorted(names, key=_upload_order):
             if name.startswith(".") or name.endswith(".partial"):
                 continue
             if mirror.sent.get(name) != (version := _version(folder / name)):
@@ -134,7 +135,6 @@ def claim(folder: Path, stack: contextlib.ExitStack) -> bool:
     mirror.claim, mirror.renewed = attempt, time.time()
     stack.callback(_release, attempt)
     mirror.url.warn_if_public()
-    pull(folder)  # The last owner may have written while we waited.
     folder.mkdir(exist_ok=True)
     done = threading.Event()
     keeper = threading.Thread(target=_keep, args=(mirror, done), name="tpufit-lease", daemon=True)
@@ -179,6 +179,11 @@ def _keep(mirror: _Mirror, done: threading.Event) -> None:
             say(f"Warning: {str(error).splitlines()[0]}")
             if not mirror.renewed:
                 return
+
+
+def _upload_order(name: str) -> tuple[bool, bool, int]:
+    """The record follows the files that it speaks of, and a checkpoint counts from its commit."""
+    return name.endswith(COMMIT_FILE), name == _RECORD, -name.count("/")
 
 
 def _release(held: lease.Lease) -> None:

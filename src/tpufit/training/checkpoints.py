@@ -15,6 +15,7 @@ import xxhash
 from tpufit.console import say
 from tpufit.errors import TpufitError
 from tpufit.program.state import State
+from tpufit.storage import mirrors
 from tpufit.training.hosts import from_every_host
 from tpufit.training.survey import survey
 
@@ -44,7 +45,7 @@ class Checkpoints:
             cleanup_tmp_directories=not read_only,
         )
         self._folder = folder
-        self._manager = ocp.CheckpointManager(folder.resolve(), options=options)
+        self._manager = ocp.CheckpointManager(mirrors.address(folder.resolve()), options=options)
 
     def __enter__(self) -> Self:
         return self
@@ -86,6 +87,8 @@ class Checkpoints:
             try:
                 snapshot = self._restore(step, abstract_state)
             except TpufitError as error:
+                if error.code != "damaged-run":
+                    raise
                 failures[step] = error
             if any(from_every_host(step in failures)):
                 failures.setdefault(step, self._damaged(step, "another host could not read it"))
@@ -115,6 +118,7 @@ class Checkpoints:
         notes = json.dumps({"progress": progress, "checksums": checksums})
         requests: dict[str, Any] = {n: ocp.args.StandardSave(a) for n, a in items.items()}
         requests["notes"] = ocp.args.JsonSave({"json": notes, "xxh3": _digest(notes)})
+        mirrors.require_held(self._folder)
         with self._writing():
             self._manager.save(step, args=ocp.args.Composite(**requests), force=True)
 
@@ -156,6 +160,7 @@ class Checkpoints:
         except (jax.errors.JaxRuntimeError, MemoryError, PermissionError):
             raise  # These say nothing about the checkpoint.
         except Exception as error:  # Orbax and TensorStore report damage in many types.
+            mirrors.blame_bucket(self._folder, error, "read")
             raise self._damaged(step, _first_line(error)) from error
 
     def _damaged(self, step: int, reason: str) -> TpufitError:
@@ -169,7 +174,10 @@ class Checkpoints:
     def _writing(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, ValueError) as error:
+        except Exception as error:  # A bucket's clients have error types of their own.
+            mirrors.blame_bucket(self._folder, error, "write")
+            if not isinstance(error, OSError | ValueError):
+                raise
             is_full = any(sign in str(error) for sign in _SIGNS_OF_A_FULL_DISK)
             raise TpufitError(
                 "disk-full" if is_full else "save-failed",

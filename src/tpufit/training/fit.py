@@ -19,6 +19,7 @@ from tpufit.program.workload import Workload
 from tpufit.run_record import CHECKPOINTS_FOLDER, FINAL_FOLDER, RunRecord
 from tpufit.runtime.keras_internals import refresh_derived_state
 from tpufit.runtime.setup import ensure_setup
+from tpufit.storage import mirrors
 from tpufit.training import run_directory
 from tpufit.training.callbacks import check_callbacks
 from tpufit.training.checkpoints import Checkpoints
@@ -49,6 +50,7 @@ def fit(
         run.history["loss"], run.evaluate((x_test, y_test)), run.predict(x_test)
 
     Args:
+        run_dir: A local folder or a gs:// path.
         checkpoint_every: Steps between checkpoints. By default they are timed.
         time_limit: Save and return a run that is not `finished` after this long: seconds, or
             text such as "8h".
@@ -82,18 +84,18 @@ def fit_until_stopped(job: Job, run_dir: PathLike, options: FitOptions) -> tuple
     limit = options.time_limit
     stop = StopRequest(None if limit is None else parse_duration("time_limit", limit))
     ensure_setup()
-    run_dir = Path(run_dir)
-    with explaining_lost_peers(), run_directory.claimed(run_dir):
-        program, record = _open_run(job, run_dir, options)
+    with explaining_lost_peers(), run_directory.claimed(run_dir) as folder:
+        with run_directory.origin_of(folder, options.resume_from) as origin:
+            program, record = _open_run(job, folder, origin, options)
         with stop:
-            return _train(program, run_dir, record, options, stop), stop
+            return _train(program, folder, record, options, stop), stop
 
 
-def _open_run(job: Job, run_dir: Path, options: FitOptions) -> tuple[Program, RunRecord]:
+def _open_run(
+    job: Job, run_dir: Path, origin: Path, options: FitOptions
+) -> tuple[Program, RunRecord]:
     """Build the job, and write nothing until it is known to be the run's own."""
-    origin, stored = run_dir, run_directory.existing_record(run_dir)
-    if options.resume_from is not None and not run_directory.has_checkpoints(run_dir):
-        origin = Path(options.resume_from)
+    stored = run_directory.existing_record(run_dir)
     continued = stored if origin == run_dir else RunRecord.read(origin)
     program = _build_program(job, continued)
     check_callbacks(program)
@@ -140,13 +142,14 @@ def _train(
                 write_variables(program.variables, resumed.state)
                 _load_final_weights(run_dir, record, program)
                 return Run(run_dir, record, program, fresh_metrics)
-            say(f"Resuming {run_dir} from step {cursor.step}")
+            say(f"Resuming {mirrors.address(run_dir)} from step {cursor.step}")
         record.status, record.final_step = "training", None
         _write_record(run_dir, record)
         with run_directory.explaining_write_errors(run_dir):
             if is_first_host():
                 write_architecture(run_dir, program.model)
             write_probe(run_dir, program)
+        mirrors.push(run_dir)
         schedule = SaveSchedule(options.checkpoint_every)
         loop = Loop(program, checkpoints, schedule, stop, fresh_metrics, resumed)
         del resumed
@@ -182,6 +185,7 @@ def _write_record(run_dir: Path, record: RunRecord, cursor: Cursor | None = None
     if is_first_host():
         with run_directory.explaining_write_errors(run_dir):
             record.write(run_dir)
+        mirrors.push(run_dir)
 
 
 def _is_complete(record: RunRecord, cursor: Cursor, job: Job) -> bool:

@@ -10,6 +10,7 @@ from tpufit.program.building import explaining_mismatch
 from tpufit.program.program import Program
 from tpufit.program.state import State, read_variables
 from tpufit.run_record import RunRecord
+from tpufit.storage import mirrors
 from tpufit.training import evaluation
 from tpufit.training.evaluation import MetricReset
 
@@ -18,7 +19,7 @@ class Run:
     """A trained model with its history.
 
     Attributes:
-        path: The run directory.
+        path: The run directory: a `Path`, or text for a gs:// path.
         model: The Keras model, holding the trained weights.
         history: For each metric, one value an epoch.
         step: How many steps have been trained.
@@ -28,7 +29,7 @@ class Run:
     def __init__(
         self, path: Path, record: RunRecord, program: Program, fresh_metrics: MetricReset
     ) -> None:
-        self.path = path
+        self.path = mirrors.address(path) if mirrors.is_mirror(path) else path
         self.model: keras.Model = program.model
         self.history = record.history
         self.step = record.step

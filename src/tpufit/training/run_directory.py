@@ -15,6 +15,7 @@ from typing import Any
 from tpufit.console import say
 from tpufit.data.columns import columns_to_json
 from tpufit.errors import TpufitError
+from tpufit.files import PathLike
 from tpufit.program.building import model_precision
 from tpufit.program.program import Program
 from tpufit.run_record import (
@@ -25,6 +26,7 @@ from tpufit.run_record import (
     RUN_FILE,
     RunRecord,
 )
+from tpufit.storage import mirrors
 from tpufit.training.hosts import from_every_host, is_first_host
 
 _RESERVED = (CHECKPOINTS_FOLDER, FINAL_FOLDER, MODEL_FILE, PROBE_FILE)
@@ -32,17 +34,29 @@ _OTHER_MANIFESTS = ("dataset.json", "bundle.json")
 
 
 @contextlib.contextmanager
-def claimed(run_dir: Path) -> Iterator[None]:
-    """Hold `run_dir` against a second trainer, with a lock that ends with the process."""
-    with contextlib.ExitStack() as stack:
-        is_taken = is_first_host() and not _lock(run_dir, stack)
+def claimed(path: PathLike) -> Iterator[Path]:
+    """The run's local folder, held against a second trainer for as long as this process lives."""
+    with mirrors.mirrored(path) as run_dir, contextlib.ExitStack() as stack:
+        lock = mirrors.claim if mirrors.is_mirror(run_dir) else _lock
+        is_taken = is_first_host() and not lock(run_dir, stack)
         if any(from_every_host(is_taken)):
             raise TpufitError(
                 "run-busy",
                 f"Another process is training in {run_dir}.",
                 "Wait for it, stop it, or train into another folder.",
             )
-        yield
+        mirrors.pull(run_dir)  # The last trainer may have written while we waited for it.
+        yield run_dir
+
+
+@contextlib.contextmanager
+def origin_of(run_dir: Path, resume_from: PathLike | None) -> Iterator[Path]:
+    """The run to continue: `resume_from`, until `run_dir` has a checkpoint of its own."""
+    if resume_from is None or has_checkpoints(run_dir):
+        yield run_dir
+    else:
+        with mirrors.mirrored(resume_from, must_exist=True) as origin:
+            yield origin
 
 
 def _lock(run_dir: Path, stack: contextlib.ExitStack) -> bool:
@@ -119,7 +133,8 @@ def new_record(program: Program, identity: dict[str, Any]) -> RunRecord:
 
 def copy_run(source: Path, run_dir: Path) -> None:
     """Copy what `run_dir` lacks. Checkpoints come last, so a copy that is cut short is redone."""
-    say(f"Copying the run {source} to {run_dir}")
+    say(f"Copying the run {mirrors.address(source)} to {mirrors.address(run_dir)}")
+    mirrors.pull(source, with_checkpoints=True)
     entries = sorted(source.iterdir(), key=lambda path: path.name == CHECKPOINTS_FOLDER)
     RunRecord.read(source).write(run_dir)
     for entry in entries:
@@ -144,7 +159,9 @@ def _copy_writable(source: Path, target: Path) -> None:
 
 def shared_record(run_dir: Path) -> RunRecord:
     """The record that the first host has written, which every other host must see too."""
+    mirrors.push(run_dir)
     from_every_host(0)
+    mirrors.pull(run_dir)
     record = RunRecord.read(run_dir) if (run_dir / RUN_FILE).exists() else None
     seen = from_every_host(zlib.crc32(record.id.encode()) >> 1 if record else -1)
     if record is None or len(set(seen)) > 1:
