@@ -1,0 +1,209 @@
+"""Pack TFRecord files: survey every record, then decode them into a dataset."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tpufit.console import Progress, say
+from tpufit.data.dataset import Dataset
+from tpufit.data.loader import usable_cores
+from tpufit.data.manifest import digest
+from tpufit.data.store import DatasetWriter
+from tpufit.data.tfrecord.description import DESCRIPTION_FILE, Shard, read_description
+from tpufit.data.tfrecord.fields import Field, Layout
+from tpufit.data.tfrecord.finding import assign_splits, find_tfrecords
+from tpufit.data.tfrecord.framing import OnBad, place, read_records, refuse
+from tpufit.data.tfrecord.inferring import infer_layout
+from tpufit.data.tfrecord.messages import parse_example
+from tpufit.data.tfrecord.survey import Survey
+from tpufit.errors import TpufitError
+from tpufit.features.bad_files import BAD_FILE
+from tpufit.files import PathLike
+
+_RECORDS_AT_ONCE = 256
+_BYTES_AT_ONCE = 32 << 20
+
+
+class _Raw(NamedTuple):
+    where: str
+    content: bytes
+
+
+def pack_tfrecords(
+    path: PathLike,
+    out: PathLike,
+    *,
+    size: Sequence[int] | None = None,
+    label: str | None = None,
+    skip_bad: bool = False,
+    overwrite: bool = False,
+) -> Dataset:
+    """Pack the files that `path` names. `label` is the name of the feature to predict."""
+    try:
+        layout, shards = _find(Path(path), label)
+        stamps = [(str(s.path), s.path.stat().st_size, s.path.stat().st_mtime_ns) for s in shards]
+        key = digest([stamps, size, label, skip_bad])
+        if layout is None:
+            survey = _survey(shards, skip_bad)
+            layout, total = infer_layout(survey, label, size), survey.records.total()
+        else:
+            total = sum(shard.records or 0 for shard in shards)
+        layout = _sized(layout, size)
+        say(_describe(layout, shards, total))
+        fields = [field for split in layout.splits.values() for field in split.values()]
+        ragged = any(-1 in field.shape and field.encoding != "image" for field in fields)
+        with DatasetWriter(
+            out, key=key, expected=total, overwrite=overwrite, ragged=ragged
+        ) as writer:
+            _copy(layout, shards, size, skip_bad, writer, total)
+            return writer.finish(features=layout.spec, classes=layout.classes)
+    except TpufitError as error:
+        if error.code != BAD_FILE:
+            raise
+        fix = f"Nothing was written to {out}. {error.fix} Or pass --skip-bad to pack the rest."
+        raise TpufitError(error.code, error.message, fix) from error
+
+
+def _find(path: Path, label: str | None) -> tuple[Layout | None, list[Shard]]:
+    """The files, and their layout if tpufit wrote them and the user asks for no other label."""
+    files = find_tfrecords(path)
+    if not files:
+        raise TpufitError("no-examples", f"{path} has no TFRecord files.", "Check the path.")
+    folder = files[0].parent
+    if label is not None or not (folder / DESCRIPTION_FILE).exists():
+        return None, assign_splits(path, files)
+    layout, written = read_description(folder)
+    by_path = {shard.path: shard for shard in written}
+    if not all(file in by_path for file in files):
+        return None, assign_splits(path, files)
+    if path.is_dir():
+        if missing := [str(shard.path) for shard in written if shard.path not in files]:
+            raise TpufitError(
+                "damaged-tfrecord",
+                f"{folder / DESCRIPTION_FILE} lists files that are missing: {missing[:5]}.",
+                f'Copy them again, or pack the others as "{folder}/*.tfrecord".',
+            )
+        return layout, written
+    shards = [shard for shard in written if shard.path in files]
+    if shards[0].split:
+        main = shards[0].split
+        layout = dataclasses.replace(layout, splits=layout.splits | {"": layout.splits[main]})
+        shards = [shard._replace(split="") if shard.split == main else shard for shard in shards]
+    return layout, shards
+
+
+def _survey(shards: Sequence[Shard], skip_bad: bool) -> Survey:
+    survey, errors = Survey(), []
+    # Skipped records are listed when they are met again.
+    on_bad: OnBad = (
+        (lambda error: errors.append(error) if not errors else None) if skip_bad else refuse
+    )
+    with Progress("Checking", None, "records") as progress:
+        for shard in shards:
+            for number, content in read_records(shard.path, on_bad):
+                try:
+                    survey.add(parse_example(content, place(shard.path, number)), shard.split)
+                except TpufitError as error:
+                    on_bad(error)
+                progress.advance()
+    if not survey.records[""]:
+        seen = errors[0].message if errors else f"{shards[0].path} is empty."
+        raise TpufitError(
+            "no-examples", f"There is no record to train on. {seen}", "Check the files."
+        )
+    return survey
+
+
+def _sized(layout: Layout, size: Sequence[int] | None) -> Layout:
+    if size is None:
+        return layout
+    if len(size) != 2 or all(field.encoding != "image" for field in layout.splits[""].values()):
+        raise TpufitError(
+            "bad-argument",
+            f"The size is {list(size)}, but in TFRecord files only image files can be resized.",
+            "Pass HEIGHTxWIDTH for records of JPEG or PNG images, and no size for others.",
+        )
+    return dataclasses.replace(layout, spec=layout.spec and layout.spec | {"size": list(size)})
+
+
+def _describe(layout: Layout, shards: Sequence[Shard], total: int) -> str:
+    def content(field: Field) -> str:
+        return "images" if field.encoding == "image" else f"{field.dtype}{list(field.shape)}"
+
+    splits = ", ".join(dict.fromkeys(shard.split or "train" for shard in shards))
+    files = "1 TFRecord file" if len(shards) == 1 else f"{len(shards):,} TFRecord files ({splits})"
+    lines = [f"Found {total:,} records in {files}"]
+    lines += [
+        f"{column}: {content(field)} from {', '.join(field.features)}"
+        for column, field in layout.splits[""].items()
+    ]
+    if layout.id_feature is not None:
+        lines.append(f"ids from {layout.id_feature}")
+    return "\n  ".join([*lines, *layout.remarks])
+
+
+def _copy(
+    layout: Layout,
+    shards: Sequence[Shard],
+    size: Sequence[int] | None,
+    skip_bad: bool,
+    writer: DatasetWriter,
+    total: int,
+) -> None:
+    first_shard, done = writer.cursor or (0, 0)
+    has_images = any(field.encoding == "image" for field in layout.splits[""].values())
+    with (
+        ThreadPoolExecutor(usable_cores(), thread_name_prefix="tpufit-pack") as pool,
+        Progress("Packing", total, "records", len(writer)) as progress,
+    ):
+        for index, shard in itertools.islice(enumerate(shards), first_shard, None):
+
+            def decode(raw: _Raw | TpufitError, split: str = shard.split) -> Any:
+                if isinstance(raw, TpufitError):
+                    return raw
+                try:
+                    record = parse_example(raw.content, raw.where)
+                    return layout.example(split, record, size, raw.where), layout.id_of(record)
+                except TpufitError as error:
+                    return error
+
+            writer.begin_split(shard.split)
+            for group in _in_groups(itertools.islice(_records_and_faults(shard), done, None)):
+                # Only image decoders release the GIL.
+                for result in (pool.map if has_images else map)(decode, group):
+                    if not isinstance(result, TpufitError):
+                        writer.add(*result)
+                    elif skip_bad:
+                        name, _, reason = result.message.partition(": ")
+                        writer.skip(name, reason)
+                    else:
+                        raise result
+                done += len(group)
+                writer.checkpoint((index, done))
+                progress.advance(len(group))
+            done = 0
+
+
+def _records_and_faults(shard: Shard) -> Iterator[_Raw | TpufitError]:
+    """In the file's order, so that a count of them says where a stopped pack goes on."""
+    faults: list[TpufitError] = []
+    for number, content in read_records(shard.path, faults.append, shard.records):
+        yield from faults
+        faults.clear()
+        yield _Raw(place(shard.path, number), content)
+    yield from faults
+
+
+def _in_groups(records: Iterator[_Raw | TpufitError]) -> Iterator[list[_Raw | TpufitError]]:
+    group, size = [], 0
+    for record in records:
+        group.append(record)
+        size += len(record.content) if isinstance(record, _Raw) else 0
+        if len(group) == _RECORDS_AT_ONCE or size >= _BYTES_AT_ONCE:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
