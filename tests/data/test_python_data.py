@@ -272,6 +272,12 @@ def test_lengths_are_padded_to_a_few_buckets():
         assert row.tolist() == [length] * length + [0] * (len(row) - length)
 
 
+def test_a_list_of_sequences_beside_labels_is_padded():
+    rows = everything(open_source(([[1, 2], [3], []], np.arange(3))))
+    assert rows["x"][:, :3].tolist() == [[1, 2, 0], [3, 0, 0], [0, 0, 0]]
+    assert everything(open_inputs([[1, 2], [3]]))["x"].shape == (2, 32)
+
+
 def test_chosen_buckets_apply_to_validation_and_never_truncate():
     data, validation = open_job_data(
         job(PythonData(sentences, buckets=[120, 40]), validation=list(sentences()))

@@ -1,7 +1,7 @@
 """Turn whatever a user passes as data into a `Source`."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import Any
 
 from tpufit.data.arrays import ArraySource, from_array_data, is_array_data
@@ -21,7 +21,9 @@ def open_source(data: Any, like: Source | None = None) -> Source:
         return data
     if isinstance(data, str | os.PathLike):
         return Dataset(data)
-    if is_array_data(data):
+    if _is_ragged_table(data):
+        data = list(zip(*data, strict=True))
+    elif is_array_data(data):
         return from_array_data(data)
     return _open_python(data if isinstance(data, PythonData) else PythonData(data), like)
 
@@ -32,6 +34,18 @@ def open_inputs(x: Any, like: Source | None = None) -> Source:
     if is_arrays:
         return ArraySource(x)
     return open_source(PythonData(x) if isinstance(x, list) else x, like)
+
+
+def _is_ragged_table(data: Any) -> bool:
+    """`(sequences, labels)`, as opposed to `([first_input, second_input], labels)`."""
+    if not (isinstance(data, tuple) and len(data) > 1 and isinstance(data[0], list)):
+        return False
+    rows = data[0]
+    return (
+        all(isinstance(part, Sized) and len(part) == len(rows) for part in data)
+        and all(isinstance(row, list) or getattr(row, "ndim", 0) > 0 for row in rows)
+        and len(set(map(len, rows))) > 1
+    )
 
 
 def _lists_examples(x: list[Any], like: Source | None) -> bool:

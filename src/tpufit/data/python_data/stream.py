@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tpufit.console import Progress, say
+from tpufit.data.augmenting import augmented
 from tpufit.data.columns import Arrays, Column
 from tpufit.data.order import example_rng
 from tpufit.data.python_data.base import PythonSource
@@ -166,8 +167,6 @@ class StreamSource(PythonSource):
 
 
 def _augment_rows(arrays: Arrays, augment: Augment, seed: int, positions: np.ndarray) -> Arrays:
-    from tpufit.data.augmenting import augmented
-
     examples = [
         augmented(
             augment,
