@@ -46,13 +46,13 @@ class Run:
 
     def evaluate(self, data: Any) -> dict[str, Any]:
         """The loss and metrics over every row of `data`, which is of any kind that `Job` takes."""
-        source = open_source(data)
+        source = open_source(data, like=self._program.workload.data)
         with explaining_mismatch("examples", source.columns):
             return evaluation.evaluate(self._program, self._state(), source)
 
     def predict(self, x: Any) -> Any:
         """The model's outputs for every row of `x`, as NumPy arrays nested like the outputs."""
-        source = open_inputs(x)
+        source = open_inputs(x, like=self._program.workload.data)
         with explaining_mismatch("inputs", source.columns):
             return evaluation.predict(self._program, self._state(), source)
 
