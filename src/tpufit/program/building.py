@@ -16,6 +16,8 @@ from tpufit.job import BuildContext
 from tpufit.program.evaluation_steps import whole_test_step
 from tpufit.program.state import abstract, variables_of
 from tpufit.program.workload import Workload, device_columns
+from tpufit.runtime import portable_kernels
+from tpufit.runtime.deferred import deferring
 from tpufit.runtime.keras_internals import all_layers, build_for_training
 from tpufit.runtime.setup import default_precision
 
@@ -34,9 +36,15 @@ def model_precision(model: keras.Model) -> str:
 
 
 def build_model(workload: Workload, precision: str, *, pretrained: bool) -> keras.Model:
+    """The job's model. Its new variables take no memory until `read_variables` places them.
+
+    Without `pretrained` only the shapes are wanted, and the builder is told so.
+    """
     job = workload.job
+    portable_kernels.install()
+    shapes_only = not pretrained and not isinstance(job.model, keras.Model)
     keras.utils.set_random_seed(job.seed)
-    with global_precision(precision):
+    with global_precision(precision), deferring(shapes_only=shapes_only):
         if isinstance(job.model, keras.Model):
             model = job.model
             _note_fixed_precision(model, precision)

@@ -2,7 +2,9 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
+
+import jax
 
 CompileWatcher = Callable[[str, str], contextlib.AbstractContextManager[None]]
 
@@ -12,16 +14,33 @@ def unwatched(name: str, shapes: str) -> contextlib.AbstractContextManager[None]
 
 
 class CompiledStep:
-    """Calls `jitted(carried, batch, *static)`, compiling once for each shape of `batch`."""
+    """Calls `function(carried, batch, *static)`, compiling once for each shape of `batch`."""
 
-    def __init__(self, name: str, jitted: Any, watcher: CompileWatcher) -> None:
-        self.name, self.jitted, self._watcher = name, jitted, watcher
+    def __init__(self, name: str, function: Any, watcher: CompileWatcher, **options: Any) -> None:
+        self.name, self.jitted, self._watcher = name, jax.jit(function, **options), watcher
+        self.out_shardings = options.get("out_shardings")
         self.executables: dict[Any, Any] = {}
 
     def __call__(self, carried: Any, batch: dict[str, Any], *static: Any) -> Any:
-        key = (*[(name, array.shape, array.dtype) for name, array in batch.items()], *static)
+        return self.executable(carried, batch, *static)(carried, batch)
+
+    def executable(self, carried: Any, batch: dict[str, Any], *static: Any) -> Any:
+        """Compile ahead of the first call, for which the arguments' shapes are enough."""
+        key = (*[(name, batch[name].shape, batch[name].dtype) for name in sorted(batch)], *static)
         if key not in self.executables:
             shapes = ", ".join(f"{n}: {a.dtype}{list(a.shape)}" for n, a in batch.items())
             with self._watcher(self.name, shapes):
                 self.executables[key] = self.jitted.lower(carried, batch, *static).compile()
-        return self.executables[key](carried, batch)
+        return self.executables[key]
+
+
+class Call(NamedTuple):
+    """A step with the shapes and shardings of the arguments that training will give it."""
+
+    step: CompiledStep
+    carried: Any
+    batch: dict[str, Any]
+    static: tuple[Any, ...] = ()
+
+    def trace(self) -> Any:
+        return self.step.jitted.trace(self.carried, self.batch, *self.static)

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from tpufit.data.columns import Arrays, Column
 from tpufit.data.source import BatchLayout
@@ -19,10 +19,14 @@ _SMALLEST_SPLIT_SIZE = 1 << 14
 
 
 class Placement:
-    """A one-dimensional mesh over `devices`, which need not be attached to this machine."""
+    """A one-dimensional mesh over `devices`, or over that many devices which are elsewhere."""
 
-    def __init__(self, devices: Sequence[Any]) -> None:
-        self.mesh = Mesh(np.array(devices), (AXIS,))
+    def __init__(self, devices: Sequence[Any] | int) -> None:
+        self.mesh: Any = (
+            AbstractMesh((devices,), (AXIS,))
+            if isinstance(devices, int)
+            else Mesh(np.array(devices), (AXIS,))
+        )
         self.replicated = NamedSharding(self.mesh, PartitionSpec())
         self.by_row = NamedSharding(self.mesh, PartitionSpec(AXIS))
 

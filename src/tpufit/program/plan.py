@@ -11,3 +11,8 @@ class Plan:
     sharding: Literal["data", "fsdp"] = "data"
     microbatches: int = 1
     remat: bool = False
+
+    def __str__(self) -> str:
+        parts = ["data parallel" if self.sharding == "data" else "fsdp"]
+        parts += [f"{self.microbatches} microbatches"] if self.microbatches > 1 else []
+        return ", ".join([*parts, "rematerialised"] if self.remat else parts)

@@ -1,5 +1,6 @@
 """One program: the sharded steps of a model, for real devices or the compiler's description."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,14 +10,16 @@ import numpy as np
 
 from tpufit.data.columns import with_roles
 from tpufit.data.job_data import wanted_batch_size
-from tpufit.program import evaluation_steps
-from tpufit.program.compiled_step import CompiledStep, CompileWatcher, unwatched
+from tpufit.program import evaluation_steps, microbatches
+from tpufit.program.compiled_step import Call, CompiledStep, CompileWatcher, unwatched
 from tpufit.program.evaluation_steps import Forward
+from tpufit.program.forward_pass import computed_by
 from tpufit.program.placement import Placement
 from tpufit.program.plan import Plan
+from tpufit.program.remat import rematerialised
 from tpufit.program.state import State, abstract, variables_of
 from tpufit.program.train_step import Logs, count_finite, update, weigh_classes
-from tpufit.program.workload import Workload
+from tpufit.program.workload import Workload, device_columns
 from tpufit.runtime.keras_internals import overrides
 
 
@@ -32,10 +35,12 @@ class Program:
         self,
         model: keras.Model,
         workload: Workload,
-        devices: Sequence[Any],
+        devices: Sequence[Any] | int,
         plan: Plan,
         watcher: CompileWatcher = unwatched,
     ) -> None:
+        if plan.microbatches > 1 and (error := microbatches.obstacle(model)):
+            raise error
         self.model, self.workload, self.plan = model, workload, plan
         self.placement = Placement(devices)
         self.variables = variables_of(model)
@@ -45,7 +50,7 @@ class Program:
         replicated = self.placement.replicated
 
         def step(name: str, function: Any, **options: Any) -> CompiledStep:
-            return CompiledStep(name, jax.jit(function, **options), watcher)
+            return CompiledStep(name, function, watcher, **options)
 
         self.train = step(
             "train step",
@@ -59,13 +64,28 @@ class Program:
             "out_shardings": (self.shardings.metrics, replicated),
         }
         self.forward = step("forward pass", self._forward_pass)
-        self._score = CompiledStep("scoring", jax.jit(self._score_step, **scoring), unwatched)
+        self._score = CompiledStep("scoring", self._score_step, unwatched, **scoring)
         self.test = step("test step", self._test_step, **scoring)
         self._predict = step("predict step", self._predict_step)
         self._is_separable: bool | None = None
 
     def abstract_state(self) -> State:
         return abstract(self.variables, self.shardings)
+
+    def train_call(self) -> Call:
+        health = jax.ShapeDtypeStruct((2,), np.int32, sharding=self.placement.replicated)
+        rows = self.workload.batch_size
+        batch = self.placement.abstract_batch(self.workload.columns, rows)
+        return Call(self.train, (self.abstract_state(), health), batch, (rows,))
+
+    def evaluation_call(self) -> Call:
+        """The part of evaluation that runs the model, on a full batch."""
+        source = self.workload.validation or self.workload.data
+        batch = self.placement.abstract_batch(device_columns(source.columns), self.evaluation_rows)
+        state = self.abstract_state()._replace(optimizer=[])
+        if self.evaluates_in_two_parts(state, batch):
+            return Call(self.forward, state.weights, with_roles(batch, "x"))
+        return Call(self.test, state, batch, (self.evaluation_rows,))
 
     def health_at(self, step: int) -> jax.Array:
         """The record of `count_finite` for a run whose first `step` losses were finite."""
@@ -102,7 +122,15 @@ class Program:
         batch = self.placement.first_rows(batch, rows)
         if self.workload.class_weight:
             batch = weigh_classes(batch, self.workload.class_weight)
-        state, logs = update(self.model, state, batch)
+        parts = min(self.plan.microbatches, rows)
+        remat = computed_by(self.model, rematerialised)
+        with remat if self.plan.remat else contextlib.nullcontext():
+            if parts == 1:
+                state, logs = update(self.model, state, batch)
+            else:
+                state, logs = microbatches.update_in_parts(
+                    self.model, state, batch, parts, self.placement, self.shardings
+                )
         return (state, count_finite(health, logs)), logs
 
     def _forward_pass(self, weights: Any, batch: dict[str, Any]) -> Forward:

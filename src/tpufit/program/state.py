@@ -5,6 +5,9 @@ from typing import Any, NamedTuple
 import jax
 import keras
 
+from tpufit.program.initial_values import initial_value, put
+from tpufit.runtime.deferred import source_of
+
 
 class State(NamedTuple):
     """One entry for each variable, in the four groups that a Keras `train_step` takes."""
@@ -45,15 +48,17 @@ def write_variables(variables: Any, values: Any) -> None:
 def read_variables(
     variables: Any, shardings: Any, placed: Any = None, *, donating: bool = True
 ) -> Any:
-    """Move the variables' values to their shardings and return them.
+    """Move the variables' values to their shardings and return them; deferred ones start there.
 
     A value that is still its entry in `placed` is kept. When `donating`, any other is copied,
     since its buffer may be shared with something that must outlive the next step.
     """
 
     def read(variable: Any, sharding: Any, known: Any = None) -> jax.Array:
+        if source_of(variable) is not None:
+            return variable.assign(initial_value(variable, sharding))
         if variable.value is known:
             return known
-        return variable.assign(jax.device_put(variable.value, sharding, may_alias=not donating))
+        return variable.assign(put(variable.value, sharding, may_alias=not donating))
 
     return jax.tree.map(read, variables, shardings, *([placed] if placed else []))

@@ -1,9 +1,11 @@
 """The few things tpufit needs from Keras that have no public API. Tests cover each."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
+from keras.src.backend.common import global_state
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 
 
@@ -61,3 +63,28 @@ def overrides(instance: Any, base: type, *methods: str) -> bool:
 def inference_mode(model: keras.Model) -> dict[str, bool]:
     """The keyword that turns training off, for models whose `call` takes it."""
     return {"training": False} if model._call_has_training_arg else {}
+
+
+def compiled_losses(model: keras.Model) -> list[Any]:
+    """The `Loss` object of each output of a built model."""
+    flat = getattr(model._compile_loss, "_flat_losses", None) or []
+    return [entry.loss for entry in flat]
+
+
+def update_metrics(
+    model: keras.Model, metrics: list[Any], loss: Any, x: Any, y: Any, outputs: Any, weights: Any
+) -> tuple[dict[str, Any], list[Any]]:
+    """The end of Keras's own `train_step`: the logs and the new metric variables."""
+    logs, metrics = model._update_metrics_variables(metrics, loss, x, y, outputs, weights)
+    return {**logs}, list(metrics)
+
+
+@contextlib.contextmanager
+def fresh_names() -> Iterator[None]:
+    """Number layers as a new process would, and leave the numbering outside as it was."""
+    before = global_state.get_global_attribute("object_name_uids")
+    global_state.set_global_attribute("object_name_uids", None)
+    try:
+        yield
+    finally:
+        global_state.set_global_attribute("object_name_uids", before)

@@ -79,6 +79,9 @@ def setup(
     import jax
     import keras
 
+    from tpufit.runtime import portable_kernels
+
+    portable_kernels.install()
     if keras.config.dtype_policy().name == "float32":
         keras.config.set_dtype_policy(default_precision(devices[0]))
     _machine = Machine(
