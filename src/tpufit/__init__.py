@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from tpufit.inference.predictor import Predictor as Predictor
     from tpufit.job import BuildContext as BuildContext
     from tpufit.job import Job as Job
+    from tpufit.planning.check import check as check
     from tpufit.runtime.setup import setup as setup
     from tpufit.training.fit import fit as fit
     from tpufit.training.run import Run as Run
@@ -28,6 +29,7 @@ _HOMES = {
     "PythonData": "tpufit.data.python_data.options",
     "Run": "tpufit.training.run",
     "TpufitError": "tpufit.errors",
+    "check": "tpufit.planning.check",
     "export": "tpufit.exporting.export",
     "fit": "tpufit.training.fit",
     "pack": "tpufit.data.packing",

@@ -1,21 +1,19 @@
 """`fit`: start or resume a job in a run directory."""
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import jax
 
-from tpufit.console import announce, say
+from tpufit.console import say
 from tpufit.durations import Duration, parse_duration
 from tpufit.errors import TpufitError, check_count
 from tpufit.files import PathLike
 from tpufit.job import Job
-from tpufit.program.building import build_model, resolve_precision
-from tpufit.program.plan import Plan
+from tpufit.planning.planner import planned_program
 from tpufit.program.program import Program
 from tpufit.program.state import write_variables
-from tpufit.program.workload import Workload
 from tpufit.run_record import CHECKPOINTS_FOLDER, FINAL_FOLDER, RunRecord
 from tpufit.runtime.keras_internals import refresh_derived_state
 from tpufit.runtime.setup import ensure_setup
@@ -97,7 +95,7 @@ def _open_run(
     """Build the job, and write nothing until it is known to be the run's own."""
     stored = run_directory.existing_record(run_dir)
     continued = stored if origin == run_dir else RunRecord.read(origin)
-    program = _build_program(job, continued)
+    program = planned_program(job, continued.plan if continued else None)
     check_callbacks(program)
     identity = identify(program)
     for folder, record in ((run_dir, stored), (origin, continued)):
@@ -111,21 +109,9 @@ def _open_run(
             run_directory.new_record(program, identity).write(run_dir)
     record = run_directory.shared_record(run_dir)
     record.target = options.target or record.target
+    record.plan = asdict(program.plan)
     remember_builder(record.id, job.model)
     return program, record
-
-
-def _build_program(job: Job, stored: RunRecord | None) -> Program:
-    workload = Workload.of(job)
-    model = build_model(
-        workload, resolve_precision(job.precision, jax.devices()[0]), pretrained=True
-    )
-    plan = Plan(sharding="fsdp" if job.sharding == "fsdp" else "data")
-    return Program(model, workload, jax.devices(), plan, _announce_compile)
-
-
-def _announce_compile(name: str, shapes: str) -> contextlib.AbstractContextManager[None]:
-    return announce(f"Compiling the {name}")
 
 
 def _train(

@@ -1,0 +1,202 @@
+"""The planner for one model on one set of devices, whether they are attached or not."""
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import keras
+
+from tpufit.console import announce, format_bytes, format_seconds, say
+from tpufit.diagnosis.findings import Finding
+from tpufit.errors import EXIT_NEGATIVE_VERDICT, TpufitError
+from tpufit.hardware.catalogue import SLICES, Slice, generation_of
+from tpufit.job import Job
+from tpufit.planning.compilation import Compilation, Effort
+from tpufit.planning.footprint import Shapes
+from tpufit.planning.search import Outcome, Search, Step, candidates
+from tpufit.program import microbatches
+from tpufit.program.building import build_model, resolve_precision
+from tpufit.program.compiled_step import Call, CompileWatcher, unwatched
+from tpufit.program.plan import Plan
+from tpufit.program.program import Program
+from tpufit.program.workload import Workload
+
+# The call is made on demand, because making it can already raise what the compiler should explain.
+Compiler = Callable[[Callable[[], Call], Effort], Compilation]
+
+
+class Planner:
+    """Chooses among the plans that a job allows, on `devices` with `limit` bytes each."""
+
+    def __init__(
+        self,
+        model: keras.Model,
+        workload: Workload,
+        devices: Sequence[Any] | int,
+        limit: int,
+        watcher: CompileWatcher = unwatched,
+    ) -> None:
+        self.model, self.workload, self.limit = model, workload, limit
+        self.device_count = devices if isinstance(devices, int) else len(devices)
+        self.shapes = Shapes(model, workload)
+        self.footprint = functools.partial(self.shapes.footprint, devices=self.device_count)
+        self.program = functools.cache(
+            lambda plan: Program(model, workload, devices, plan, watcher)
+        )
+        self.obstacle = microbatches.obstacle(model)
+        job, parts = workload.job, _chosen_microbatches(workload)
+        if self.obstacle and (parts or 1) > 1:
+            raise self.obstacle
+        self.plans = candidates(
+            self.footprint, limit, workload.batch_size, job.sharding, 1 if self.obstacle else parts
+        )
+
+    def start_from(self, plan: Plan) -> None:
+        """Try `plan` first, and after it only those that save more memory."""
+
+        def thrift(one: Plan) -> tuple[bool, int, bool]:
+            return one.remat, one.microbatches, one.sharding == "fsdp"
+
+        later = {one: size for one, size in self.plans.items() if thrift(one) > thrift(plan)}
+        self.plans = {plan: self.footprint(plan)} | later
+
+    def call(self, plan: Plan, step: Step) -> Call:
+        program = self.program(plan)
+        return program.train_call() if step == "train" else program.evaluation_call()
+
+    def search(self, compiler: Compiler, efforts: Sequence[Effort], *, aloud: bool) -> Outcome:
+        def compile_step(plan: Plan, step: Step, effort: Effort) -> Compilation:
+            if aloud:
+                say(f"Compiling the {step} step: {plan}, at {effort} effort ...")
+            started = time.monotonic()
+            compilation = compiler(lambda: self.call(plan, step), effort)
+            if aloud or compilation.status != "compiled":
+                size = f", {format_bytes(peak)}" if (peak := compilation.peak_bytes) else ""
+                took = format_seconds(time.monotonic() - started)
+                say(f"  {compilation.status.replace('_', ' ')}{size} ({took})")
+            return compilation
+
+        evaluates = self.workload.validation is not None
+        return Search(self.plans, self.limit, compile_step, efforts, evaluates).run()
+
+    def out_of_memory(self, outcome: Outcome, device_kind: str) -> Finding:
+        """Why nothing fits, and what would."""
+        attempt, job = outcome.decisive, self.workload.job
+        footprint, limit = self.footprint(attempt.plan), format_bytes(self.limit)
+        if attempt.effort == "shapes":
+            message = (
+                f"With {attempt.plan}, each device needs {format_bytes(footprint.weights)} for "
+                f"weights, {format_bytes(footprint.optimizer)} for the optimizer and "
+                f"{format_bytes(footprint.batch + footprint.waiting_batches)} for batches before "
+                f"it computes anything. It has {limit}."
+            )
+        else:
+            needed = format_bytes(attempt.peak_bytes) if attempt.peak_bytes else "more"
+            message = (
+                f"A device has {limit}. The closest plan ({attempt.plan}) needs {needed} "
+                f"for its {attempt.step} step."
+            )
+        fixes = []
+        if job.sharding == "data" and self.footprint(Plan("fsdp")).weights < footprint.weights:
+            fixes.append('Set sharding="auto", so that weights and optimizer can be split.')
+        if job.microbatches is not None and not self.obstacle and footprint.rows > 1:
+            fixes.append("Leave microbatches unset, so that the planner can choose.")
+        if attempt.effort == "shapes":
+            fixes.append(self._where_state_fits(device_kind))
+        elif footprint.rows > 1:
+            fixes.append("Lower batch_size, or use a TPU with more devices.")
+        else:
+            fixes.append(
+                "Use smaller examples, a smaller model or a TPU with more memory a device."
+            )
+        if footprint.optimizer > self.limit / 3:
+            fixes.append("Adafactor, or freezing layers, needs far less optimizer state than Adam.")
+        if footprint.waiting_batches > self.limit / 3:
+            fixes.append("Lower batch_size, or send uint8 and cast in the model's first layer.")
+        return Finding("out-of-memory", message, "\n".join(fixes), "error")
+
+    def _where_state_fits(self, device_kind: str) -> str:
+        plan = Plan("data" if self.workload.job.sharding == "data" else "fsdp")
+        floor = functools.cache(lambda devices: self.shapes.footprint(plan, devices).floor)
+        roomy = [
+            one for one in SLICES.values() if floor(one.devices) <= one.generation.usable_bytes
+        ]
+        if not roomy:
+            return f"With {plan}, no TPU holds that much."
+
+        def size(one: Slice) -> tuple[int, int]:
+            return one.devices * one.generation.memory_bytes, one.chips
+
+        alike = [one for one in roomy if one.generation == generation_of(device_kind)]
+        smallest = dict.fromkeys(min(group, key=size).name for group in (roomy, alike) if group)
+        also = "".join(f" ({name} in this generation)" for name in [*smallest][1:])
+        return f"With {plan}, the smallest TPU that holds them is {next(iter(smallest))}{also}."
+
+
+def memory_limit(devices: Sequence[Any]) -> int | None:
+    """The bytes that a program may use on each of the attached `devices`; None on CPU."""
+    local = next(device for device in devices if device.process_index == jax.process_index())
+    return (local.memory_stats() or {}).get("bytes_limit")
+
+
+def compile_here(make_call: Callable[[], Call], effort: Effort) -> Compilation:
+    """Compile on the attached devices. The step keeps the result, so training starts at once."""
+    call = make_call()
+    try:
+        executable = call.step.executable(call.carried, call.batch, *call.static)
+    except jax.errors.JaxRuntimeError as error:
+        return Compilation.of_error(error)
+    return Compilation.of(executable, jax.default_backend())
+
+
+def planned_program(job: Job, stored_plan: dict[str, Any] | None) -> Program:
+    """Build `job` for the attached devices, keeping a run's `stored_plan` if it still fits."""
+    devices, workload = jax.devices(), Workload.of(job)
+    model = build_model(workload, resolve_precision(job.precision, devices[0]), pretrained=True)
+    limit = memory_limit(devices)
+    planner = Planner(model, workload, devices, limit or 0, _announce_compile)
+    before = Plan(**stored_plan) if stored_plan else None
+    if before is not None:
+        sharding = before.sharding if job.sharding == "auto" else job.sharding
+        parts = _chosen_microbatches(workload) or (1 if planner.obstacle else before.microbatches)
+        planner.start_from(Plan(sharding, parts, before.remat))
+    plan = next(iter(planner.plans))
+    if limit is not None:
+        outcome = planner.search(compile_here, ["full"], aloud=False)
+        plan = _require_fit(planner, outcome, devices[0].device_kind)
+    if before not in (None, plan):
+        say(f"The plan changes from ({before}) to ({plan}).")
+    elif plan != Plan():
+        say(f"Plan: {plan}")
+    return planner.program(plan)
+
+
+def _require_fit(planner: Planner, outcome: Outcome, device_kind: str) -> Plan:
+    attempt = outcome.decisive
+    if outcome.verdict == "fits":
+        return attempt.plan
+    if outcome.verdict == "cannot_compile" and attempt.compilation:
+        message = f"The {attempt.step} step does not compile: {attempt.compilation.message}"
+        raise TpufitError("unsupported-op", message, "Run `tpufit check` to find the layer.")
+    finding = planner.out_of_memory(outcome, device_kind)
+    notes = [str(planner.obstacle)] if planner.obstacle and attempt.effort != "shapes" else []
+    fix = "\n".join([finding.fix, *notes])
+    raise TpufitError(finding.code, finding.message, fix, EXIT_NEGATIVE_VERDICT)
+
+
+def _chosen_microbatches(workload: Workload) -> int | None:
+    parts = workload.job.microbatches
+    if parts is not None and parts > workload.job.batch_size:
+        raise TpufitError(
+            "bad-argument",
+            f"microbatches is {parts}, but a batch has only {workload.job.batch_size} examples.",
+            "Pass at most batch_size, or leave it to the planner.",
+        )
+    return parts and min(parts, workload.batch_size)
+
+
+def _announce_compile(name: str, shapes: str) -> contextlib.AbstractContextManager[None]:
+    return announce(f"Compiling the {name}")

@@ -1,0 +1,172 @@
+"""Find the cheapest plan that fits, with as few compiles as possible."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal
+
+from tpufit.planning.compilation import Compilation, Effort
+from tpufit.planning.footprint import Footprint
+from tpufit.program.plan import Plan
+
+Verdict = Literal["fits", "does_not_fit", "cannot_compile", "unknown"]
+Step = Literal["train", "evaluation"]
+
+MOST_COMPILES = 4
+# A low-effort peak this close to the limit could fall on its other side at full effort.
+_CLOSE_BELOW, _CLOSE_ABOVE = 0.9, 1.1
+# A refusal comes before the compiler has tried everything, so it may overstate the need.
+_REFUSAL_DISCOUNT = 0.75
+# With microbatches fsdp gathers the weights for each one, which only pays for a real saving.
+_WORTH_SPLITTING = 0.05
+
+
+@dataclasses.dataclass(frozen=True)
+class Attempt:
+    """One step under one plan. `peak_bytes` includes what waits on the device meanwhile.
+
+    Attributes:
+        compilation: None where the shapes alone rule the plan out.
+    """
+
+    plan: Plan
+    step: Step
+    effort: Effort | Literal["shapes"]
+    peak_bytes: int | None
+    verdict: Verdict
+    compilation: Compilation | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """The verdict, the attempt that decided it and all the attempts in order."""
+
+    verdict: Verdict
+    decisive: Attempt
+    attempts: list[Attempt]
+
+
+def candidates(
+    footprint: Callable[[Plan], Footprint],
+    limit: int,
+    batch_size: int,
+    sharding: str,
+    microbatches: int | None,
+) -> dict[Plan, Footprint]:
+    """The plans that the job allows, cheapest first."""
+    whole, split = footprint(Plan("data")), footprint(Plan("fsdp"))
+    saving = whole.floor - split.floor + whole.gradients - split.gradients
+    shardings = [s for s in (Plan("data"), Plan("fsdp")) if sharding in ("auto", s.sharding)]
+    if sharding == "auto" and not saving:
+        del shardings[1]
+    plans = [Plan(plan.sharding, microbatches or 1) for plan in shardings]
+    if microbatches is None:
+        base = shardings[-1 if saving > _WORTH_SPLITTING * limit else 0]
+        plans += [Plan(base.sharding, count) for count in _part_counts(batch_size, whole.rows)]
+    # Without microbatches there is no sum of gradients to keep, which can matter more.
+    counts = [microbatches or 1, plans[-1].microbatches]
+    plans += [Plan(shardings[-1].sharding, count, remat=True) for count in counts]
+    return {plan: footprint(plan) for plan in plans}
+
+
+def _part_counts(batch_size: int, rows_per_device: int) -> list[int]:
+    """Counts that about halve a device's rows each time, preferring those that leave no gaps."""
+    counts, count = [], 1
+    while count < rows_per_device:
+        even = [n for n in range(count + 1, 3 * count + 1) if rows_per_device % n == 0]
+        count = min(even, key=lambda n: abs(n - 2 * count), default=2 * count)
+        counts.append(min(count, rows_per_device, batch_size))
+    return counts
+
+
+class Search:
+    """Tries `plans` in order, skipping those that earlier figures rule out.
+
+    Args:
+        efforts: The effort to search at, then the one that settles a close call, if any.
+    """
+
+    def __init__(
+        self,
+        plans: Mapping[Plan, Footprint],
+        limit: int,
+        compile_step: Callable[[Plan, Step, Effort], Compilation],
+        efforts: Sequence[Effort],
+        evaluates: bool,
+    ) -> None:
+        self._plans, self._limit, self._compile_step = plans, limit, compile_step
+        self._efforts, self._evaluates = efforts, evaluates
+        self._attempts: list[Attempt] = []
+
+    def run(self) -> Outcome:
+        left = [plan for plan, footprint in self._plans.items() if footprint.floor <= self._limit]
+        first = next(iter(self._plans))
+        if not left or left[0] != first:
+            smallest = first if left else min(self._plans, key=lambda p: self._plans[p].floor)
+            floor = self._plans[smallest].floor
+            self._attempts.append(Attempt(smallest, "train", "shapes", floor, "does_not_fit"))
+        failed = None
+        while left and self._train_compiles_left() > 0:
+            plan = self._next(left, failed)
+            del left[: left.index(plan) + 1]
+            attempt = self._try(plan, is_last=not left)
+            if attempt.verdict != "does_not_fit":
+                return Outcome(attempt.verdict, attempt, self._attempts)
+            failed = attempt
+        closest = min(self._attempts[::-1], key=self._distance)
+        return Outcome("unknown" if left else "does_not_fit", closest, self._attempts)
+
+    def _distance(self, attempt: Attempt) -> tuple[bool, bool, float]:
+        is_guess = attempt.effort == "shapes"
+        return attempt.verdict == "fits", is_guess, attempt.peak_bytes or float("inf")
+
+    def _train_compiles_left(self) -> int:
+        finished = [a.compilation.status == "compiled" for a in self._attempts if a.compilation]
+        return MOST_COMPILES - sum(finished) - self._evaluates
+
+    def _next(self, left: list[Plan], failed: Attempt | None) -> Plan:
+        if failed is None:
+            return left[0]
+        # The last compile should not be spent on a plan that only might fit.
+        room = 0.75 if self._train_compiles_left() == 1 else 1.0
+        likely = (plan for plan in left if self._expected(plan, failed) <= room * self._limit)
+        return next(likely, left[-1])
+
+    def _expected(self, plan: Plan, failed: Attempt) -> float:
+        """A hopeful peak for `plan`: what the shapes don't explain shrinks with the rows."""
+        old, new = self._plans[failed.plan], self._plans[plan]
+        is_refusal = failed.compilation and failed.compilation.status == "out_of_memory"
+        needed = (failed.peak_bytes or self._limit) * (_REFUSAL_DISCOUNT if is_refusal else 1)
+        unexplained = max(needed, self._limit + 1) - old.floor
+        if plan.sharding != failed.plan.sharding and not old.accumulates:
+            unexplained -= old.gradients - new.gradients
+        if plan.remat and not failed.plan.remat:
+            unexplained /= 8
+        return new.floor + max(0, unexplained) * new.rows / old.rows
+
+    def _try(self, plan: Plan, is_last: bool) -> Attempt:
+        train = self._attempt(plan, "train", self._efforts[0])
+        share = (train.peak_bytes or 0) / self._limit
+        is_close = _CLOSE_BELOW < share <= (_CLOSE_ABOVE if is_last else 1)
+        if is_close and len(self._efforts) > 1 and self._train_compiles_left() > 0:
+            train = self._attempt(plan, "train", self._efforts[1])
+        if train.verdict != "fits" or not self._evaluates:
+            return train
+        evaluation = self._attempt(plan, "evaluation", self._efforts[0])
+        is_larger = (evaluation.peak_bytes or 0) > (train.peak_bytes or 0)
+        return evaluation if evaluation.verdict != "fits" or is_larger else train
+
+    def _attempt(self, plan: Plan, step: Step, effort: Effort) -> Attempt:
+        compilation, footprint = self._compile_step(plan, step, effort), self._plans[plan]
+        peak = compilation.peak_bytes
+        if peak is not None:
+            # The optimizer's state and the next training batches stay put during evaluation.
+            peak += footprint.waiting_batches + (footprint.optimizer if step != "train" else 0)
+        verdicts: dict[str, Verdict] = {
+            "compiled": "fits" if (peak or 0) <= self._limit else "does_not_fit",
+            "out_of_memory": "does_not_fit",
+            "rejected": "cannot_compile",
+            "no_answer": "unknown",
+        }
+        attempt = Attempt(plan, step, effort, peak, verdicts[compilation.status], compilation)
+        self._attempts.append(attempt)
+        return attempt
