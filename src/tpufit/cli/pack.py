@@ -1,24 +1,130 @@
-from pathlib import Path
-from typing import Annotated
+import shlex
+from typing import Annotated, Any
 
 import typer
 
-import tpufit
 from tpufit.cli.reporting import JsonOption, reporting
+
+_LABELS, _KINDS = "Labels", "Images, volumes, video and text"
+
+
+def _option(panel: str, metavar: str, help: str) -> Any:
+    return typer.Option(metavar=metavar, help=help, rich_help_panel=panel, show_default=False)
 
 
 def pack(
-    source: Annotated[Path, typer.Argument(help="A folder of class folders of images.")],
-    out: Annotated[Path, typer.Argument(help="The folder to write.")],
-    size: Annotated[str | None, typer.Option(help="Resize to HEIGHTxWIDTH.")] = None,
+    source: Annotated[
+        str,
+        typer.Argument(help="A folder or file of images, volumes, videos, text or TFRecords."),
+    ],
+    out: Annotated[str, typer.Argument(help="The folder to write.")],
+    size: Annotated[
+        str | None,
+        typer.Option(metavar="HxW|DxHxW", help="Stretch to this size. By default, keep sizes."),
+    ] = None,
+    kind: Annotated[
+        str | None,
+        typer.Option(help="image, volume, video or text, if the folder holds several kinds."),
+    ] = None,
+    labels: Annotated[
+        str | None,
+        _option(_LABELS, "TABLE", "A table that names the files, or `folders` for class folders."),
+    ] = None,
+    id_column: Annotated[
+        str | None, _option(_LABELS, "COLUMN", "The column of file names or ids.")
+    ] = None,
+    label_column: Annotated[
+        str | None, _option(_LABELS, "COLUMN", "The label column, or several with commas.")
+    ] = None,
+    task: Annotated[
+        str | None, _option(_LABELS, "NAME", "classes, multilabel or regression.")
+    ] = None,
+    group: Annotated[
+        str | None,
+        _option(_LABELS, "COLUMN", "What splits keep together: a column, `folder` or `none`."),
+    ] = None,
+    store: Annotated[
+        str | None,
+        _option(_KINDS, "HOW", "Images as pixels (default with --size), jpeg or original."),
+    ] = None,
+    window: Annotated[
+        str | None,
+        _option(_KINDS, "LOW:HIGH", "Scale volumes to uint8; also `auto` or `header`."),
+    ] = None,
+    channels: Annotated[
+        str | None,
+        _option(_KINDS, "NAMES", "Sequences to stack, as in FLAIR,T1w; or `none`."),
+    ] = None,
+    frames: Annotated[
+        int | None, _option(_KINDS, "N", "Frames from each video; 16 by default.")
+    ] = None,
+    text_column: Annotated[
+        str | None, _option(_KINDS, "COLUMN", "The column of text, or a pair with a comma.")
+    ] = None,
+    tokenizer: Annotated[
+        str | None,
+        _option(_KINDS, "NAME", "A Hugging Face model or a folder; all-MiniLM-L6-v2 by default."),
+    ] = None,
+    length: Annotated[
+        int | None, _option(_KINDS, "N", "Tokens for each text; by default enough for 99%.")
+    ] = None,
+    format: Annotated[
+        str, typer.Option(help="arrow, which tpufit trains on, or tfrecord for TensorFlow.")
+    ] = "arrow",
+    skip_bad: Annotated[
+        bool, typer.Option("--skip-bad", help="Leave out unreadable files, and list them.")
+    ] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a dataset.")] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Turn raw data into a packed dataset.
+    """Turn raw data into a packed dataset. After a kill, the same command continues.
 
-    Example: `tpufit pack flowers packed --size 224x224`
+    Examples:
+
+    - `tpufit pack flowers packed --size 224x224`
+
+    - `tpufit pack scans packed --labels train.csv --size 64x128x128 --window auto`
+
+    - `tpufit pack clips packed --size 112x112 --frames 16`
+
+    - `tpufit pack reviews.csv packed`
     """
+    from tpufit.data.discovery.options import RawOptions
+    from tpufit.data.packing import pack_as
+
     with reporting(as_json) as outcome:
-        dataset = tpufit.pack(source, out, size=size, overwrite=overwrite)
-        outcome.fields = {"path": out, "examples": len(dataset), "classes": dataset.classes}
-        outcome.text = f"Packed {len(dataset):,} examples.\nNext: tpufit train {out} --out run"
+        options = RawOptions.parse(
+            labels=labels,
+            size=size,
+            kind=kind,
+            task=task,
+            id_column=id_column,
+            label_column=label_column,
+            text_column=text_column,
+            group=group,
+            store=store,
+            window=window,
+            channels=channels,
+            frames=frames,
+            tokenizer=tokenizer,
+            length=length,
+        )
+        result = pack_as(format, source, out, options, skip_bad=skip_bad, overwrite=overwrite)
+        outcome.fields = {"path": out, **result}
+        outcome.text = _summary(out, result, format)
+
+
+def _summary(out: str, result: dict[str, Any], format: str) -> str:
+    from tpufit.console import format_bytes
+    from tpufit.data.columns import columns_from_json, describe_columns
+    from tpufit.data.discovery.report import counted
+
+    others = "".join(f", {count:,} in {name}" for name, count in result["splits"].items())
+    lines = [
+        f"Packed {counted(result['examples'], 'example')} into {out}{others} "
+        f"({format_bytes(result['bytes'])}): "
+        + describe_columns(columns_from_json(result["columns"]))
+    ]
+    if format == "arrow" and any(name.startswith("y") for name in result["columns"]):
+        lines.append(f"Next: tpufit train {shlex.quote(out)} --out run")
+    return "\n".join(lines)

@@ -26,6 +26,6 @@ def predict(
         with out.open("w", newline="") as file:
             writer = csv.writer(file, lineterminator="\n")
             writer.writerow(["id", "label"])
-            writer.writerows(zip((path.stem for path in files.paths), labels, strict=True))
+            writer.writerows(zip(files.ids, labels, strict=True))
         outcome.fields = {"path": out, "rows": len(labels)}
         outcome.text = f"Wrote {len(labels):,} predictions to {out}."

@@ -20,12 +20,28 @@ def staging_folders(out: Path) -> tuple[Path, Path]:
     return out.parent / f".{out.name}.packing", out / _INSIDE_NAME
 
 
+def holds_dataset(folder: Path) -> bool:
+    return (folder / MANIFEST_FILE).is_file() and not _holds_foreign_manifest(folder)
+
+
+def check_target(out: Path, overwrite: bool) -> None:
+    if holds_dataset(out):
+        if overwrite:
+            return
+        seen, fix = "a packed dataset", "Choose another folder, or pass --overwrite."
+    elif out.exists() and not _holds_only_shards(out):
+        seen, fix = "files that are not a packed dataset", "Choose a new or an empty folder."
+    else:
+        return
+    raise TpufitError("output-exists", f"{out} already holds {seen}.", fix)
+
+
 class Staging:
     """Holds the right to write the dataset `out`, whose files collect in `content`."""
 
     def __init__(self, out: Path, overwrite: bool) -> None:
-        self._named, self._out = out, out.resolve()
-        self._check_target(overwrite)
+        self._out = out.resolve()
+        check_target(out, overwrite)
         beside, inside = staging_folders(out)
         parent = self._out.parent
         is_apart = self._out.exists() and (
@@ -43,17 +59,6 @@ class Staging:
                 f"Another process is packing into {out}.",
                 "Wait for it to finish, or choose another folder.",
             ) from None
-
-    def _check_target(self, overwrite: bool) -> None:
-        if (self._out / MANIFEST_FILE).is_file() and not _holds_foreign_manifest(self._out):
-            if overwrite:
-                return
-            seen, fix = "a packed dataset", "Choose another folder, or pass --overwrite."
-        elif self._out.exists() and not _holds_only_shards(self._out):
-            seen, fix = "files that are not a packed dataset", "Choose a new or an empty folder."
-        else:
-            return
-        raise TpufitError("output-exists", f"{self._named} already holds {seen}.", fix)
 
     def keep_only(self, files: set[Path]) -> None:
         for path in list(self.content.rglob("*")):

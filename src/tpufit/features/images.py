@@ -1,25 +1,108 @@
 """Image files to upright 8-bit RGB arrays."""
 
+import io
+from collections.abc import Sequence
 from pathlib import Path
 
-import cv2
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
-from tpufit.errors import TpufitError
+from tpufit.features.array_files import ArrayRow, rows_to_predict
+from tpufit.features.bad_files import MOST_PIXELS, bad_file, check_limit, decoding
+from tpufit.features.listing import (
+    ARRAY_SUFFIXES,
+    IMAGE_SUFFIXES,
+    list_files,
+    name_examples,
+    suffix_of,
+)
+from tpufit.features.resizing import OPENCV, resize_image
+from tpufit.features.spec import Example, FeatureSpec
 
-IMAGE_SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".webp", ".tif", ".tiff", ".bmp"})
+__all__ = ["decode_image", "extract", "find", "read_image", "requirements", "resize_image"]
+
+# Pillow's own guard would refuse the 200-megapixel photos that phones take.
+if Image.MAX_IMAGE_PIXELS is not None:
+    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MOST_PIXELS)
+
+# Pillow goes by content, not by name, and hands some of its other formats to outside programs.
+Image.init()
+_FORMATS = [
+    name for name in ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF") if name in Image.OPEN
+]
 
 
-def read_image(path: Path, size: tuple[int, int] | None) -> np.ndarray:
+def find(spec: FeatureSpec, path: Path) -> list[Example]:
+    if suffix_of(path.name) in ARRAY_SUFFIXES:
+        return rows_to_predict(path)
+    files = list_files(path, IMAGE_SUFFIXES)
+    return name_examples(path, files, files)
+
+
+def extract(spec: FeatureSpec, raw: Path | ArrayRow) -> dict[str, np.ndarray]:
+    if not isinstance(raw, ArrayRow):
+        return {"x": read_image(raw, spec["size"])}
+    pixels = raw.read()
+    if pixels.dtype != np.uint8 or pixels.ndim < 2 or pixels.shape[2:] not in ((), (1,), (3,)):
+        raise bad_file(raw, f"it is {pixels.dtype}{list(pixels.shape)}, not a uint8 image")
+    pixels = np.broadcast_to(np.atleast_3d(pixels), (*pixels.shape[:2], 3))
+    return {"x": resize_image(np.ascontiguousarray(pixels), spec["size"])}
+
+
+def requirements(spec: FeatureSpec) -> list[str]:
+    return ["pillow>=11", *([OPENCV] if spec["size"] else [])]
+
+
+def read_image(path: Path, size: Sequence[int] | None = None) -> np.ndarray:
     """Decode `path` and, if `size` is given, stretch it to that (height, width)."""
+    with decoding(path, "an image"), Path(path).open("rb") as file:
+        return _decode(file, size, path)
+
+
+def decode_image(
+    data: bytes, size: Sequence[int] | None = None, where: object = "An image"
+) -> np.ndarray:
+    """Like `read_image`, for the bytes of a file. Errors call it `where`."""
+    with decoding(where, "an image"):
+        return _decode(io.BytesIO(data), size, where)
+
+
+def _decode(file: io.BufferedIOBase, size: Sequence[int] | None, where: object) -> np.ndarray:
     try:
-        with Image.open(path) as image:
-            pixels = np.asarray(ImageOps.exif_transpose(image).convert("RGB"))
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise TpufitError(
-            "bad-file", f"{path} cannot be read as an image: {error}.", "Replace or remove it."
-        ) from error
-    if size is None or pixels.shape[:2] == size:
-        return pixels
-    return cv2.resize(pixels, size[::-1], interpolation=cv2.INTER_AREA)
+        image = Image.open(file, formats=_FORMATS)  # type: ignore[arg-type]
+    except UnidentifiedImageError:
+        raise bad_file(
+            where, "it is not an image" if file.seek(0, io.SEEK_END) else "it is empty"
+        ) from None
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise bad_file(where, f"it has more pixels than the limit of {MOST_PIXELS:,}") from None
+    with image:
+        check_limit(where, image.size, MOST_PIXELS, "pixels")
+        if size:
+            # JPEG decodes several times faster at a fraction of its size. Twice the size
+            # wanted leaves the last, visible step to the better filter.
+            image.draft(None, (2 * max(size), 2 * max(size)))
+        ImageOps.exif_transpose(image, in_place=True)
+        return resize_image(_to_rgb(image, where), size)
+
+
+def _to_rgb(image: Image.Image, where: object) -> np.ndarray:
+    if image.mode == "RGB":
+        return np.asarray(image)
+    if image.mode == "F" or image.mode.startswith("I"):
+        return np.repeat(_deep_grey_to_bytes(np.asarray(image), where)[..., None], 3, axis=-1)
+    if image.mode == "P":
+        image = image.convert("RGBA")  # Pillow warns if a palette loses its alpha in one step.
+    return np.asarray(image.convert("RGB"))
+
+
+def _deep_grey_to_bytes(grey: np.ndarray, where: object) -> np.ndarray:
+    """Scale by the range of the type. Pillow's conversion clips, which whitens a 16-bit image."""
+    top = 1 if grey.dtype.kind == "f" else 65535
+    if not (grey.min() >= 0 and grey.max() <= top):
+        raise bad_file(
+            where,
+            f"its values run from {grey.min()} to {grey.max()}, outside 0 to {top}",
+            "Save such images as .npy files, whose values are kept as they are.",
+        )
+    return (np.rint(grey * 255) if top == 1 else grey >> 8).astype(np.uint8)

@@ -1,43 +1,78 @@
-"""The feature spec: a JSON description of how a raw file becomes the model's input."""
+"""The feature spec: a JSON description of how a raw example becomes the model's input.
 
-import re
+`pack` and `predict` both come through here, so a model sees in use what it saw in training.
+"""
+
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tpufit.errors import TpufitError
-from tpufit.features.images import IMAGE_SUFFIXES, read_image
+from tpufit.features.kinds import kind_module
 
 FEATURES_VERSION = 1
 FeatureSpec = dict[str, Any]
 
 
+class Example(NamedTuple):
+    """A raw example and its name. `str(raw)` says where it is, unless it is text from a table."""
+
+    id: str
+    raw: Any
+
+
+def new_spec(kind: str, **fields: Any) -> FeatureSpec:
+    labels = {"task": None, "targets": [], "id_column": None}
+    return {"version": FEATURES_VERSION, "kind": kind, **labels, **fields}
+
+
 def image_spec(size: Sequence[int] | None) -> FeatureSpec:
-    return {"version": FEATURES_VERSION, "kind": "image", "size": list(size) if size else None}
+    return new_spec("image", size=list(size) if size else None)
 
 
-def parse_size(size: str | Sequence[int] | None) -> tuple[int, ...] | None:
-    """Read "224x224" or (224, 224)."""
-    if size is None:
-        return None
-    parts = re.split(r"\s*[xX,]\s*", size.strip()) if isinstance(size, str) else list(size)
-    if len(parts) != 2 or not all(str(part).isdecimal() and int(part) > 0 for part in parts):
-        raise TpufitError("bad-argument", f"size is {size!r}.", "Pass HEIGHTxWIDTH, as in 224x224.")
-    return tuple(int(part) for part in parts)
+def find_examples(spec: FeatureSpec, path: Path) -> list[Example]:
+    """The raw examples of the spec's kind in a folder, a file or a table, in a fixed order."""
+    if not path.exists():
+        raise TpufitError("no-examples", f"{path} does not exist.", "Check the path.")
+    return _module(spec).find(spec, path)
 
 
-def find_examples(spec: FeatureSpec, folder: Path) -> list[Path]:
-    """The raw examples of the spec's kind below `folder`, in sorted order."""
-    return sorted(
-        path
-        for path in folder.rglob("*")
-        if path.suffix.lower() in IMAGE_SUFFIXES
-        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-    )
+def extract(spec: FeatureSpec, raw: Any) -> dict[str, np.ndarray]:
+    """The input columns of one raw example."""
+    return _module(spec).extract(spec, raw)
 
 
-def extract(spec: FeatureSpec, path: Path) -> dict[str, np.ndarray]:
-    """The input columns of one raw example. `pack` and `predict` both come through here."""
-    return {"x": read_image(path, tuple(spec["size"]) if spec["size"] else None)}
+def extract_rows(spec: FeatureSpec, raw: Any) -> dict[str, np.ndarray]:
+    """Like `extract`, with a leading axis: one row, or several where a record gives several."""
+    columns = extract(spec, raw)
+    if gives_several_rows(spec):
+        return columns
+    return {name: np.asarray(array)[None] for name, array in columns.items()}
+
+
+def gives_several_rows(spec: FeatureSpec) -> bool:
+    return getattr(_module(spec), "SEVERAL_ROWS", False)
+
+
+def holds_the_gil(raw: Any) -> bool:
+    """Whether extracting `raw` is mostly Python, so that only processes spread it over cores."""
+    return getattr(raw, "HOLDS_THE_GIL", False)
+
+
+def requirements(spec: FeatureSpec) -> list[str]:
+    """What pip must install, besides NumPy, to read raw examples by this spec."""
+    return _module(spec).requirements(spec)
+
+
+def _module(spec: FeatureSpec) -> ModuleType:
+    if spec["version"] > FEATURES_VERSION:
+        raise TpufitError(
+            "format-too-new",
+            f"The feature spec has version {spec['version']}; "
+            f"this tpufit reads up to {FEATURES_VERSION}.",
+            "Upgrade tpufit.",
+        )
+    return kind_module(spec["kind"])

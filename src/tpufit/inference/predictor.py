@@ -65,7 +65,7 @@ class Predictor:
                 f"{self.bundle.path} was trained on arrays, so it cannot read {paths[0]}.",
                 "Pass arrays.",
             )
-        files = [f for p in paths for f in (find_examples(spec, p) if p.is_dir() else [p])]
+        files = [example for path in paths for example in find_examples(spec, path)]
         if not files:
             raise TpufitError("no-examples", f"{paths[0]} holds no images.", "Check the path.")
         return RawFiles(files, spec)

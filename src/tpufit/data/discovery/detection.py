@@ -1,0 +1,181 @@
+"""Decide what kind of data a path holds, and plan how to pack it."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from tpufit.data.discovery.folders import label_files
+from tpufit.data.discovery.options import RawOptions
+from tpufit.data.discovery.plan import SPLITS, TRAIN, Part, Plan, assemble, split_named
+from tpufit.data.discovery.report import Report, counted, some_of
+from tpufit.data.discovery.stacks import are_stacks, plan_stacks
+from tpufit.data.discovery.texts import plan_tables, text_spec
+from tpufit.data.discovery.volume_survey import volume_spec
+from tpufit.errors import TpufitError
+from tpufit.features import listing, scans
+from tpufit.features.array_files import main_array
+from tpufit.features.kinds import KINDS, kind_module
+from tpufit.features.listing import suffix_of
+from tpufit.features.spec import find_examples, image_spec, new_spec
+
+DEFAULT_FRAMES = 16
+
+_KIND_OF_SUFFIX = {
+    **dict.fromkeys(listing.IMAGE_SUFFIXES, "image"),
+    **dict.fromkeys(listing.VIDEO_SUFFIXES, "video"),
+    **dict.fromkeys(listing.ARRAY_SUFFIXES | listing.NIFTI_SUFFIXES, "volume"),
+    **dict.fromkeys(listing.TABLE_SUFFIXES, "text"),
+}
+_ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz", ".7z", ".rar")
+_NO_CHANNELS = ("none",)
+# Fewer .txt files than this are taken for tables or notes, and more for an example each.
+_LEAST_DOCUMENTS = 4
+
+
+def plan_source(source: Path, files: Sequence[Path], options: RawOptions, report: Report) -> Plan:
+    """`files` are those below `source`, or `source` alone if it is a file."""
+    by_kind: dict[str | None, list[Path]] = {}
+    for file in files:
+        kind = _KIND_OF_SUFFIX.get(suffix_of(file.name))
+        by_kind.setdefault(kind or ("volume" if listing.is_dicom(file) else None), []).append(file)
+    kind = _choose_kind(source, by_kind, options)
+    own = by_kind[kind]
+    tables = by_kind.get("text", [])
+    documents = [file for file in tables if _is_document(file, source)]
+    if kind == "text" and len(documents) >= _LEAST_DOCUMENTS:
+        own, tables = documents, sorted(set(tables) - set(documents))
+    if ignored := Counter(
+        suffix_of(file.name) or "no extension"
+        for other, each in by_kind.items()
+        if other not in (kind, "text")
+        for file in each
+    ):
+        kinds = some_of([f"{count:,} {suffix}" for suffix, count in ignored.most_common()])
+        report.notes.append(f"Files of other kinds are left out: {kinds}.")
+    if kind == "text" and own is not documents:
+        return _plan_records(source, own, options, report) or plan_tables(
+            source, own, options.for_kind(kind), report
+        )
+    if all(suffix_of(f.name) in listing.ARRAY_SUFFIXES for f in own) and _stacked(source, own):
+        return plan_stacks(source, own, options, report)
+    root = source if source.is_dir() else source.parent
+    return _plan_files(root, kind, own, tables, options.for_kind(kind), report)
+
+
+def _choose_kind(source: Path, by_kind: dict[str | None, list[Path]], options: RawOptions) -> str:
+    def weight(kind: str) -> float:
+        # Tables come with files of every kind, and text files can be an annotation each.
+        is_documents = kind == "text" and len(by_kind[kind]) >= _LEAST_DOCUMENTS
+        return len(by_kind[kind]) * (1 if kind != "text" else 0.1 if is_documents else 0)
+
+    kinds = [kind for kind in by_kind if kind]
+    is_stack = (
+        kinds == ["volume"] and suffix_of(by_kind["volume"][0].name) in listing.ARRAY_SUFFIXES
+    )
+    if kinds and (options.kind is None or is_stack):
+        return max(kinds, key=weight)
+    if options.kind in kinds:
+        return options.kind
+    names = [file.name for each in by_kind.values() for file in each]
+    fix = "Pass images, videos, NumPy, NIfTI or DICOM files, a table of text, or TFRecords."
+    if any(name.lower().endswith(_ARCHIVES) for name in names):
+        fix = "Unpack the archive first."
+    elif any(name.lower().endswith((".xlsx", ".xls", ".ods")) for name in names):
+        fix = "Save the sheet as CSV first."
+    seen = f"only {some_of(names)}" if names else "no files"
+    raise TpufitError(
+        "no-examples", f"Found no {options.kind or 'known'} data in {source}: {seen}.", fix
+    )
+
+
+def _is_document(file: Path, source: Path) -> bool:
+    return suffix_of(file.name) == ".txt" and source.is_dir() and not split_named(file.name)
+
+
+def _stacked(source: Path, files: Sequence[Path]) -> bool:
+    if are_stacks(files):
+        return True
+    if len(files) > 1:
+        return False
+    if not source.is_dir():
+        return True
+    try:
+        return len(main_array(files[0])[1].shape) != 3
+    except TpufitError:  # Such as an .npz with an array for each split.
+        return True
+
+
+def _plan_files(
+    root: Path,
+    kind: str,
+    files: Sequence[Path],
+    tables: Sequence[Path],
+    options: RawOptions,
+    report: Report,
+) -> Plan:
+    raws: Sequence = files
+    channels = None
+    if kind == "volume":
+        raws, channels = _volumes(root, files, options, report)
+    paths = [scans.path_of(raw) for raw in raws]
+    entries, labelling = label_files(root, paths, raws, tables, options, report)
+    report.found = f"{counted(entries, kind)} in {root}"
+    size = list(options.size) if options.size else None
+    if kind == "volume":
+        spec = volume_spec(entries, channels, options, report)
+        names = {"dicom": "DICOM", "nifti": "NIfTI", "numpy": "NumPy"}
+        report.found += f" ({', '.join(names[name] for name in spec['formats'])})"
+    elif kind == "video":
+        spec = new_spec(kind, frames=options.frames or DEFAULT_FRAMES, size=size)
+        report.notes.append(f"{counted(spec['frames'], 'frame')} from each, evenly spaced.")
+    else:
+        spec = image_spec(size) if kind == "image" else text_spec(entries, [], options, report)
+    return assemble(spec, entries, labelling, files, report)
+
+
+def _volumes(
+    root: Path, files: Sequence[Path], options: RawOptions, report: Report
+) -> tuple[Sequence, Sequence[str] | None]:
+    found = scans.find_scans(files)
+    channels = options.channels or scans.guess_channels(found, root)
+    if not channels or channels == _NO_CHANNELS:
+        return found, None
+    present = {scans.channel_name(scan).casefold(): scans.channel_name(scan) for scan in found}
+    absent = [name for name in channels if name.casefold() not in present]
+    if absent or scans.path_of(found[0]) == root:
+        raise TpufitError(
+            "bad-argument",
+            f"--channels names {some_of(absent or channels)}, "
+            f"but the scans in {root} are called {some_of(sorted(present.values()))}.",
+            "Lay the scans out as PATIENT/SEQUENCE, and name the sequences to use.",
+        )
+    unused = sorted(present[name] for name in present.keys() - set(map(str.casefold, channels)))
+    report.notes.append(
+        f"Each folder is one example, with the channels {', '.join(channels)} (--channels)"
+        + (f"; not used: {some_of(unused)}." if unused else ".")
+    )
+    return scans.gather_channels(found, channels), channels
+
+
+def _plan_records(
+    source: Path, files: Sequence[Path], options: RawOptions, report: Report
+) -> Plan | None:
+    """A plan for files of a kind that knows its own format and labels, if these are such."""
+    modules = {kind: kind_module(kind) for kind in KINDS} if options.kind is None else {}
+    for kind, module in modules.items():
+        if not hasattr(module, "recognises") or not module.recognises(files[0]):
+            continue
+        options.for_kind(kind)
+        own = [file for file in files if module.recognises(file)]
+        named = [split_named(file.name) for file in own]
+        splits = [name or TRAIN if TRAIN in named else TRAIN for name in named]
+        spec = module.make_spec(
+            own[splits.index(TRAIN)], tokenizer=options.tokenizer, length=options.length
+        )
+        parts = [Part(split, []) for split in SPLITS]
+        for file, split in zip(own, splits, strict=True):
+            parts[SPLITS.index(split)].examples += find_examples(spec, file)
+        count = sum(len(part.examples) for part in parts)
+        report.found = f"{counted(count, 'record')} for {kind.replace('_', ' ')} in {source}"
+        return Plan(spec, None, [part for part in parts if part.examples], own)
+    return None

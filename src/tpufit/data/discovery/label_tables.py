@@ -1,0 +1,253 @@
+"""Give examples the labels of the table rows that name them."""
+
+import functools
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from tpufit.data.discovery.label_columns import (
+    NO_GROUPS,
+    group_column,
+    label_columns,
+    names_its_label,
+    read_labels,
+    read_splits,
+)
+from tpufit.data.discovery.matching import Match, NameIndex, Parts, Target, loose
+from tpufit.data.discovery.options import RawOptions
+from tpufit.data.discovery.plan import SPLITS, TRAIN, Entry, Labelling, split_named
+from tpufit.data.discovery.report import Report, some_of
+from tpufit.data.discovery.targets import Label
+from tpufit.data.store import REPORT_FILE
+from tpufit.errors import TpufitError
+from tpufit.features.column_names import ID_NAMES, KNOWN_NAMES, plain_name
+from tpufit.features.listing import KNOWN_SUFFIXES, TABLE_SUFFIXES, suffix_of
+from tpufit.features.tables import Table, read_table
+
+_LABEL_FILE = re.compile(r"label|metadata|annotation|truth", re.IGNORECASE)
+_ROUNDED_ID = re.compile(r"\d([.,]\d+)?E\+\d\d", re.IGNORECASE)
+_MOST_ID_COLUMNS = 50
+
+
+class LabelTables:
+    """Labels for `entries`, whose `paths` are relative to the source `root`."""
+
+    def __init__(
+        self,
+        root: Path,
+        entries: list[Entry],
+        paths: Sequence[Parts],
+        options: RawOptions,
+        report: Report,
+    ) -> None:
+        self._root, self._entries, self._paths = root, entries, paths
+        self._options, self._report = options, report
+        self._splits = [entry.split for entry in entries]
+        self._has_splits = len(set(self._splits)) > 1
+
+    @functools.cached_property
+    def _indexes(self) -> tuple[NameIndex, NameIndex]:
+        builders = (NameIndex.of_examples, NameIndex.of_folders)
+        examples, folders = (build(self._paths, self._splits) for build in builders)
+        return examples, folders
+
+    def read(self, path: Path) -> Table:
+        options = self._options
+        names = [*(options.label_column or ()), *filter(None, [options.id_column, options.group])]
+        table = read_table(path, names)
+        unknown = [name for name in table.header if plain_name(name) not in KNOWN_NAMES]
+        if table.has_header and table.rows and len(unknown) == len(table.header):
+            is_text = ".json" not in path.name.lower() and suffix_of(path.name) != ".parquet"
+            if is_text and self._indexes[0].count_known(unknown):
+                return table.without_header()
+        return table
+
+    def find_among(self, files: Sequence[Path], has_class_folders: bool) -> list[Table]:
+        """The tables lying with the examples that name them and hold more than their names."""
+        paths = [
+            file
+            for file in files
+            if suffix_of(file.name) in TABLE_SUFFIXES
+            and "submission" not in file.name.lower()
+            and file.name != REPORT_FILE
+        ]
+        likely = [p for p in paths if _LABEL_FILE.search(p.name) or split_named(p.name)]
+        tables = []
+        for path in likely or [p for p in paths if p.parent == self._root][:3]:
+            try:
+                table = self.read(path)
+            except TpufitError:
+                if "label" in path.name.lower() or (path in likely and not has_class_folders):
+                    raise
+                continue
+            if len(table.header) < 2 or self._guess_id_column(table) is None:
+                continue
+            if has_class_folders and not names_its_label(table) and not self._options.label_column:
+                self._report.notes.append(f"{path.name} is not used; --labels would use it.")
+                continue
+            tables.append(table)
+        chosen = []
+        for split in SPLITS:
+            rivals = [table for table in tables if self._splits_of(table)[0] == split]
+            rivals = [table for table in rivals if names_its_label(table)] or rivals
+            if len({table.path.name for table in rivals}) > 1:
+                raise TpufitError(
+                    "ambiguous-labels",
+                    f"Several tables name these files: {some_of([t.path for t in rivals])}.",
+                    "Choose one with --labels.",
+                )
+            chosen += rivals
+        return chosen
+
+    def apply(self, tables: Sequence[Table]) -> Labelling | None:
+        """Label the entries. The first table decides which columns hold the labels."""
+        first = tables[0]
+        id_column = self._id_column(first)
+        columns = label_columns(first, [id_column], self._options)
+        if not columns:
+            if self._options.labels is None:
+                return None
+            raise TpufitError(
+                "bad-labels",
+                f"{first.path} has only the columns {first.header}, so it holds no labels.",
+                "Add a column of labels, or name it with --label-column.",
+            )
+        names = [first.header[column] for column in columns]
+        for table in tables:
+            if len(table.find(names)) == len(names):
+                self._apply(table, columns if table is first else table.find(names))
+        origin = first.path.name + (f" and {len(tables) - 1:,} more" if tables[1:] else "")
+        return Labelling(
+            f"{origin}, {'column' if len(names) == 1 else 'columns'} {some_of(names)}",
+            names if first.has_header or len(names) > 1 else ["label"],
+            self._options.task,
+            first.header[id_column] if first.has_header else None,
+        )
+
+    def _apply(self, table: Table, columns: list[int]) -> None:
+        ids = table.values(self._id_column(table))
+        matches = self._match(table, ids)
+        closest: dict[Parts, tuple[bool, ...]] = {}
+        for match in matches:
+            for target in match.targets:
+                closest[target.parts] = max(match.closeness, closest.get(target.parts, ()))
+        labels = read_labels(table, columns, self._options.task)
+        groups, splits = self._groups(table, ids), read_splits(table)
+        for row, (match, label) in enumerate(zip(matches, labels, strict=True)):
+            if not match.targets or match.closeness < closest[match.targets[0].parts]:
+                if label:
+                    _refuse_rounded(ids[row], label.where)
+                    self._report.labels_without_file.append(ids[row] or label.where)
+                continue
+            target = self._only_target(match, ids[row], table, row)
+            for entry in (self._entries[index] for index in target.examples):
+                entry.label = self._merged(entry, label)
+                if groups and groups[row]:
+                    entry.group = groups[row]
+                elif len(target.examples) > 1 and self._options.group != NO_GROUPS:
+                    entry.group = entry.group or "/".join(target.parts)
+                if splits and not self._has_splits:
+                    entry.split = splits[row]
+
+    def _match(self, table: Table, ids: list[str]) -> list[Match]:
+        """Ids name examples or else folders of them, whichever explains more rows."""
+        splits = self._splits_of(table)
+        is_inside = self._options.labels is None and table.path.parent != self._root
+        folder = f"{table.path.parent.name}/" if is_inside else ""
+        best: list[Match] = []
+        for index in self._indexes:
+            matches = [index.match(folder + name, splits) for name in ids]
+            matches = [
+                match if match.targets or not folder else index.match(name, splits)
+                for name, match in zip(ids, matches, strict=True)
+            ]
+            if not best or _explained(matches) > _explained(best):
+                best = matches
+            if _explained(best)[0] == len(ids):
+                break
+        return best
+
+    def _splits_of(self, table: Table) -> Sequence[str]:
+        """train.csv says nothing of test/1.jpg, even if train/1.jpg is missing."""
+        named = split_named(table.path.name)
+        if table.path.is_relative_to(self._root):
+            named = named or split_named("/".join(table.path.relative_to(self._root).parts[:-1]))
+        if not self._has_splits or named is None:
+            return [named, *SPLITS] if named and self._options.labels is None else SPLITS
+        return SPLITS[:2] if named == TRAIN else [named]
+
+    def _groups(self, table: Table, ids: list[str]) -> list[str] | None:
+        column = group_column(table, self._options)
+        original = next(iter(table.find(["original"])), None)
+        if original is not None and column in (None, original) and self._options.group != NO_GROUPS:
+            # Deepfake sets name the real clip that each fake was made from.
+            sources = table.values(original)
+            if self._indexes[0].count_known(sources) or column == original:
+                return [loose(source or name) for source, name in zip(sources, ids, strict=True)]
+        return None if column is None else [loose(cell) for cell in table.values(column)]
+
+    def _only_target(self, match: Match, name: str, table: Table, row: int) -> Target:
+        if len(match.targets) > 1:
+            files = ["/".join(target.parts) for target in match.targets]
+            raise TpufitError(
+                "ambiguous-labels",
+                f"{table.path}, line {table.lines[row]:,}: the id {name} could mean any of "
+                f"{some_of(files)}.",
+                "Write the id in full, with its leading zeros, extension and folder.",
+            )
+        return match.targets[0]
+
+    def _merged(self, entry: Entry, label: Label | None) -> Label | None:
+        old = entry.label
+        if old is None or label is None or old.cells == label.cells:
+            return old or label
+        if self._options.task == "multilabel" and len(old.cells) == 1:
+            return Label((f"{old.cells[0]}|{label.cells[0]}",), old.where)
+        raise TpufitError(
+            "ambiguous-labels",
+            f"{entry.name} is {', '.join(old.cells)} in {old.where} "
+            f"but {', '.join(label.cells)} in {label.where}.",
+            "Keep one row for each file, with its id in full, or pass --task multilabel.",
+        )
+
+    def _id_column(self, table: Table) -> int:
+        name = self._options.id_column
+        column = table.column(name) if name else self._guess_id_column(table)
+        if column is not None and any(i.count_known(table.values(column)) for i in self._indexes):
+            return column
+        for row, line in zip(table.rows, table.lines, strict=True):
+            _refuse_rounded(row[column or 0], f"{table.path}, line {line:,}")
+        seen = f"begins with {table.rows[0]!r:.200}" if table.rows else "has no rows"
+        raise TpufitError(
+            "bad-labels",
+            f"No row of {table.path} names an example in {self._root}. The table {seen}; "
+            f"the examples are {some_of([entry.name for entry in self._entries])}.",
+            "Give the table a column of file names, with or without their extension.",
+        )
+
+    def _guess_id_column(self, table: Table) -> int | None:
+        known = {
+            column: max(index.count_known(table.values(column)) for index in self._indexes)
+            for column in range(min(len(table.header), _MOST_ID_COLUMNS))
+        }
+        most = max(known.values(), default=0)
+        named = table.find(ID_NAMES)
+
+        def merit(column: int) -> tuple[bool, bool, bool, int]:
+            has_extensions = suffix_of(table.rows[0][column]) in KNOWN_SUFFIXES
+            return has_extensions, column in named, bool(table.header[column]), known[column]
+
+        return max((c for c in known if 2 * known[c] > most), key=merit, default=None)
+
+
+def _explained(matches: list[Match]) -> tuple[int, int]:
+    return sum(len(m.targets) == 1 for m in matches), sum(bool(m.targets) for m in matches)
+
+
+def _refuse_rounded(name: str, where: str) -> None:
+    if _ROUNDED_ID.fullmatch(name):
+        raise TpufitError(
+            "ambiguous-labels",
+            f"{where}: a spreadsheet has rounded the id to {name}, which lost its last digits.",
+            "Start again from the original table, and import its id column as text.",
+        )

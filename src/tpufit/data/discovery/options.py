@@ -1,0 +1,123 @@
+"""The options of `pack` for raw data, checked and in one form."""
+
+import dataclasses
+import math
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from tpufit.errors import TpufitError, check_choice, check_count
+from tpufit.features.bad_files import MOST_FRAMES, MOST_PIXELS, MOST_TOKENS, MOST_VOXELS
+
+TASKS = ("classes", "multilabel", "regression")
+FILE_KINDS = ("image", "volume", "video", "text")
+STORES = ("pixels", "jpeg", "original")
+
+_LABEL_OPTIONS = {"labels", "task", "id_column", "label_column", "group", "kind"}
+_OPTIONS_OF_KIND = {
+    "image": _LABEL_OPTIONS | {"size", "store"},
+    "volume": _LABEL_OPTIONS | {"size", "window", "channels"},
+    "video": _LABEL_OPTIONS | {"size", "frames"},
+    "text": _LABEL_OPTIONS | {"tokenizer", "length", "text_column"},
+    "array": _LABEL_OPTIONS,
+    "TFRecord": {"size", "label_column"},
+    "Python": set(),
+    "packed": set(),
+}
+_OPTIONS_OF_RECORDS = {"tokenizer", "length"}
+_SIZE_FORMS = {
+    "image": ((2,), "HEIGHTxWIDTH, as in 224x224"),
+    "TFRecord": ((2,), "HEIGHTxWIDTH, as in 224x224"),
+    "volume": ((3,), "DEPTHxHEIGHTxWIDTH, as in 64x128x128"),
+    "video": ((2, 3), "HEIGHTxWIDTH or FRAMESxHEIGHTxWIDTH, as in 16x112x112"),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class RawOptions:
+    labels: Path | None = None
+    size: tuple[int, ...] | None = None
+    kind: str | None = None
+    task: str | None = None
+    id_column: str | None = None
+    label_column: tuple[str, ...] | None = None
+    text_column: tuple[str, ...] | None = None
+    group: str | None = None
+    store: str | None = None
+    window: str | list[float] | None = None
+    channels: tuple[str, ...] | None = None
+    frames: int | None = None
+    tokenizer: str | None = None
+    length: int | None = None
+
+    @classmethod
+    def parse(cls, **given: Any) -> Self:
+        options = {name: value for name, value in given.items() if value is not None}
+        for name, choices in (("kind", FILE_KINDS), ("task", TASKS), ("store", STORES)):
+            if name in options:
+                check_choice(name, options[name], choices)
+        for name, least, most in (("frames", 1, MOST_FRAMES), ("length", 4, MOST_TOKENS)):
+            if name in options and check_count(name, options[name], least) > most:
+                raise _bad(name, options[name], f"Pass at most {most:,}.")
+        if not isinstance(options.get("labels", ""), str | os.PathLike):
+            raise _bad("labels", options["labels"], "Pass the path of a table.")
+        parsers = {"labels": Path, "size": _size, "window": _window, "frames": int, "length": int}
+        parsers |= dict.fromkeys(("label_column", "text_column", "channels"), _names)
+        return cls(**{name: parsers.get(name, str)(value) for name, value in options.items()})
+
+    def for_kind(self, kind: str) -> Self:
+        """Refuse what would have no effect on `kind`, and give `size` all of its axes."""
+        allowed = _OPTIONS_OF_KIND.get(kind, _OPTIONS_OF_RECORDS)
+        for name, value in vars(self).items():
+            if value is not None and name not in allowed:
+                raise TpufitError(
+                    "bad-argument",
+                    f"--{name.replace('_', '-')} does not apply to {kind.replace('_', ' ')} data.",
+                    "Leave it out.",
+                )
+        if self.size is None:
+            return self
+        ranks, form = _SIZE_FORMS[kind]
+        size = self.size * ranks[0] if len(self.size) == 1 else self.size
+        shown = "x".join(map(str, size))
+        if len(size) not in ranks:
+            raise _bad("size", shown, f"For {kind} data, pass {form}.")
+        most = MOST_VOXELS if len(size) == 3 else MOST_PIXELS
+        if math.prod(size) > most:
+            raise _bad("size", shown, f"Pass sides whose product is at most {most:,}.")
+        if kind != "video" or len(size) == 2:
+            return dataclasses.replace(self, size=size)
+        if self.frames not in (None, size[0]) or size[0] > MOST_FRAMES:
+            raise _bad("size", shown, f"Give one number of frames, of at most {MOST_FRAMES:,}.")
+        return dataclasses.replace(self, frames=size[0], size=size[1:])
+
+
+def _size(size: str | int | Sequence[int]) -> tuple[int, ...]:
+    is_list = isinstance(size, list | tuple)
+    parts = list(size) if is_list else re.split(r"\s*[xX\u00d7,*]\s*", str(size).strip())  # type: ignore[arg-type]
+    if not 1 <= len(parts) <= 3 or not all(str(p).isdecimal() and int(p) > 0 for p in parts):
+        raise _bad("size", size, "Pass HEIGHTxWIDTH or DEPTHxHEIGHTxWIDTH, as in 224x224.")
+    return tuple(int(part) for part in parts)
+
+
+def _window(window: str | Sequence[float]) -> str | list[float]:
+    if isinstance(window, str) and window in ("auto", "header"):
+        return window
+    try:
+        low, high = map(float, re.split("[:,]", window) if isinstance(window, str) else window)
+        if -math.inf < low < high < math.inf:
+            return [low, high]
+    except (ValueError, TypeError):
+        pass
+    raise _bad("window", window, "Pass auto, header, or LOW:HIGH, as in -1000:400.")
+
+
+def _names(names: str | Sequence[str]) -> tuple[str, ...]:
+    parts = names if isinstance(names, list | tuple) else str(names).split(",")
+    return tuple(str(part).strip() for part in parts)
+
+
+def _bad(name: str, value: object, fix: str) -> TpufitError:
+    return TpufitError("bad-argument", f"{name} is {value!r:.200}.", fix)

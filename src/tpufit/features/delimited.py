@@ -1,0 +1,94 @@
+"""Delimited text to rows of cells: which delimiter, and whether quotes are syntax or text."""
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tpufit.errors import TpufitError
+from tpufit.features.listing import suffix_of
+
+# In order of preference: a tab is seldom part of a value, and a comma often is.
+_DELIMITERS = "\t;,|"
+_SAMPLED_CHARACTERS = 1 << 18
+_MOST_CELL_CHARACTERS = (1 << 31) - 1
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[str]
+
+
+def split_rows(path: Path, text: str) -> list[Row]:
+    """The rows that hold anything, with the spaces around each cell removed."""
+    csv.field_size_limit(max(csv.field_size_limit(), _MOST_CELL_CHARACTERS))
+    declared = re.match(r'"?sep=(.)"?[^\w\n]*(?=\n)', text, re.IGNORECASE)
+    text = text[declared.end() :] if declared else text
+    is_plain_text = suffix_of(path.name).startswith(".txt")
+    delimiter = declared[1] if declared else _guess_delimiter(text, is_plain_text)
+    if delimiter is None and is_plain_text:
+        lines = enumerate(text.split("\n"), 1)
+        return [Row(number, [line.strip()]) for number, line in lines if line.strip()]
+    # With one column, a character that text does not hold leaves only the quotes to parse.
+    return _parse(path, text, delimiter or "\x1f")
+
+
+def usual_width(rows: list[Row]) -> int:
+    counts = Counter(len(row.cells) for row in rows)
+    return max(counts, key=lambda width: (counts[width], width), default=0)
+
+
+def _guess_delimiter(text: str, is_plain_text: bool) -> str | None:
+    """The one that gives most rows one width, if some row at the top has that width too."""
+    sample = text[:_SAMPLED_CHARACTERS]
+    scores: dict[str, float] = {}
+    for delimiter in filter(sample.__contains__, _DELIMITERS):
+        quoting = csv.QUOTE_NONE if delimiter == "\t" and '"\t' not in sample else csv.QUOTE_MINIMAL
+        rows = list(_rows(sample, delimiter, quoting=quoting))
+        wide = [row for row in rows if len(row.cells) > 1]
+        width = usual_width(wide)
+        fitting = sum(len(row.cells) == width for row in wide)
+        # Sentences have commas too, but not the same number in each.
+        needed = 0.9 if is_plain_text and delimiter != "\t" else 0.5
+        if wide and (fitting >= needed * len(rows) or len(wide) == len(rows) > 2 * is_plain_text):
+            scores[delimiter] = fitting
+    return max(scores, key=scores.__getitem__, default=None)
+
+
+def _parse(path: Path, text: str, delimiter: str) -> list[Row]:
+    literal = []
+    if delimiter in "\t\x1f":
+        literal = list(_rows(text, delimiter, quoting=csv.QUOTE_NONE))
+    is_regular = len({len(row.cells) for row in literal}) == 1
+    # A space after a closing quote is an error to the strict parser.
+    escaped = re.escape(delimiter)
+    for attempt in (text, re.sub(rf'"[^\S\n{escaped}]+(?={escaped}|\n|\Z)', '"', text)):
+        rows: list[Row] = []
+        try:
+            rows.extend(_rows(attempt, delimiter, strict=True))
+        except csv.Error:
+            continue
+        # Tab-separated files often hold bare quotes, and two of those would join their lines.
+        joins_lines = delimiter == "\t" and is_regular and len(rows) < len(literal)
+        return literal if joins_lines else rows
+    if literal and (is_regular or delimiter == "\t"):
+        return literal
+    raise TpufitError(
+        "bad-table",
+        f"{path}: a quote in the row after line {rows[-1].line if rows else 0:,} is not closed, "
+        "or is followed by more text.",
+        'Put the whole cell in quotes, and write each quote inside it twice: "a ""big"" cat".',
+    )
+
+
+def _rows(text: str, delimiter: str, **options: Any) -> Iterator[Row]:
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, **options)
+    line = 1
+    for cells in reader:
+        stripped = [cell.strip().strip("\u200b") for cell in cells]
+        if any(stripped):
+            yield Row(line, stripped)
+        line = reader.line_num + 1

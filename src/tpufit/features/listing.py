@@ -1,0 +1,101 @@
+"""Which files below a folder can be examples, and what each example is called."""
+
+import os
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from tpufit.features.spec import Example
+
+IMAGE_SUFFIXES = frozenset(
+    {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".avif"}
+)
+VIDEO_SUFFIXES = frozenset(
+    {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".wmv", ".flv", ".3gp"}
+)
+ARRAY_SUFFIXES = frozenset({".npy", ".npz"})
+NIFTI_SUFFIXES = frozenset({".nii", ".nii.gz"})
+DICOM_SUFFIXES = frozenset({".dcm", ".dicom", ".ima"})
+_TEXT_TABLES = (".csv", ".tsv", ".tab", ".txt", ".json", ".jsonl", ".ndjson")
+TABLE_SUFFIXES = frozenset({*_TEXT_TABLES, *(f"{s}.gz" for s in _TEXT_TABLES), ".parquet"})
+KNOWN_SUFFIXES = (
+    IMAGE_SUFFIXES
+    | VIDEO_SUFFIXES
+    | ARRAY_SUFFIXES
+    | NIFTI_SUFFIXES
+    | DICOM_SUFFIXES
+    | TABLE_SUFFIXES
+)
+
+_LITTER = frozenset(
+    {"__macosx", "__pycache__", "@eadir", "thumbs.db", "desktop.ini", "dicomdir", "icon\r"}
+)
+_PAPERWORK = frozenset({"license", "licence", "readme", "copying", "notice", "citation"})
+
+
+def suffix_of(name: str) -> str:
+    """The extension in lower case; that of `scan.nii.gz` is `.nii.gz`."""
+    stem, dot, last = name.lower().rpartition(".")
+    if last == "gz" and "." in stem:
+        return f".{stem.rpartition('.')[2]}.gz"
+    return f".{last}" if dot else ""
+
+
+def without_suffix(name: str) -> str:
+    """`name` less a known extension. The dots of a name such as `1.2.840.5` stay."""
+    suffix = suffix_of(name)
+    return name[: -len(suffix)] if suffix in KNOWN_SUFFIXES else name
+
+
+def list_files(path: Path, suffixes: Collection[str] | None = None) -> list[Path]:
+    """Files below `path`, sorted, less hidden files and paperwork. A file stands for itself."""
+    if not path.is_dir():
+        return [path]
+    files = _walk(path, frozenset())
+    return [file for file in files if suffixes is None or suffix_of(file.name) in suffixes]
+
+
+def _walk(folder: Path, above: frozenset[str]) -> Iterator[Path]:
+    real = os.path.realpath(folder)
+    if real in above:  # A link back to one of its own parents.
+        return
+    with os.scandir(folder) as scan:
+        entries = sorted(scan, key=lambda entry: entry.name)
+    for entry in entries:
+        if entry.name.startswith(".") or entry.name.lower() in _LITTER:
+            continue
+        if entry.is_dir():
+            yield from _walk(folder / entry.name, above | {real})
+        # A broken link is kept, to be reported. A pipe is not, since reading it would hang.
+        elif (entry.is_file() or entry.is_symlink()) and not _is_paperwork(entry.name):
+            yield folder / entry.name
+
+
+def _is_paperwork(name: str) -> bool:
+    parts = name.lower().split(".")
+    if len(parts) > 1 and parts[-1] in ("txt", "md", "rst"):
+        return parts[-2] in _PAPERWORK
+    return parts[-1] in _PAPERWORK
+
+
+def is_dicom(path: Path) -> bool:
+    """Scanners often write no extension, so a file of no known type is asked for its signature."""
+    suffix = suffix_of(path.name)
+    if suffix in KNOWN_SUFFIXES:
+        return suffix in DICOM_SUFFIXES
+    try:
+        with path.open("rb") as file:
+            return file.read(132)[128:] == b"DICM"
+    except OSError:
+        return False
+
+
+def name_examples(root: Path, paths: Sequence[Path], raws: Sequence[Any]) -> list[Example]:
+    """Name each example by its stem or, if stems repeat, by its path below `root`."""
+    ids = [without_suffix(path.name or path.resolve().name) for path in paths]
+    if len(set(ids)) < len(ids):
+        relative = [path.relative_to(root).as_posix() for path in paths]
+        ids = [without_suffix(name) for name in relative]
+        if len(set(ids)) < len(ids):
+            ids = relative
+    return [Example(name, raw) for name, raw in zip(ids, raws, strict=True)]

@@ -1,0 +1,104 @@
+"""Rows of a table, or whole text files, to token ids of one length."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from tpufit.errors import TpufitError
+from tpufit.features.bad_files import decoding
+from tpufit.features.column_names import ID_NAMES, TEXT_NAMES, TEXT_PAIRS, plain_name
+from tpufit.features.listing import TABLE_SUFFIXES, list_files, name_examples, suffix_of
+from tpufit.features.spec import Example, FeatureSpec
+from tpufit.features.tables import Table, read_table
+from tpufit.features.text_encoding import read_text
+from tpufit.features.tokenizing import TOKENIZERS, truncating_tokenizer
+
+RawText = Path | str | tuple[str, ...]
+
+# Far more than any token holds, so that a book is not tokenised just for its first page.
+_MOST_CHARACTERS_A_TOKEN = 200
+_SAMPLED_ROWS = 1000
+
+
+def find(spec: FeatureSpec, path: Path) -> list[Example]:
+    if not spec["text_columns"] and (path.is_dir() or suffix_of(path.name) == ".txt"):
+        files = list_files(path, {".txt"})
+        return name_examples(path, files, files)
+    examples: list[Example] = []
+    for file in list_files(path, TABLE_SUFFIXES):
+        table = read_table(file, header_names=spec["text_columns"])
+        columns = _trained_columns(spec, table)
+        ids = row_ids(table, id_column(table, spec["id_column"]), first=len(examples))
+        for name, row in zip(ids, table.rows, strict=True):
+            examples.append(Example(name, tuple(row[column] for column in columns)))
+    return examples
+
+
+def extract(spec: FeatureSpec, raw: RawText) -> dict[str, np.ndarray]:
+    return {"x": extract_many(spec, [raw])["x"][0]}
+
+
+def extract_many(spec: FeatureSpec, raws: Sequence[RawText]) -> dict[str, np.ndarray]:
+    inputs = [tokenizer_input(raw, spec["length"]) for raw in raws]
+    ids = np.full((len(raws), spec["length"]), spec["pad_id"], np.int32)
+    for row, encoding in zip(ids, truncating_tokenizer(spec).encode_batch(inputs), strict=True):
+        row[: len(encoding)] = encoding.ids
+    return {"x": ids}
+
+
+def requirements(spec: FeatureSpec) -> list[str]:
+    return [TOKENIZERS, *(["pyarrow>=18"] if "parquet" in spec["formats"] else [])]
+
+
+def tokenizer_input(raw: RawText, length: int) -> str | tuple[str, ...]:
+    if isinstance(raw, Path):
+        with decoding(raw, "text"):
+            raw = read_text(raw)
+    parts = tuple(
+        # JSON can hold half of a surrogate pair, which the tokenizer rejects.
+        part.strip()[: length * _MOST_CHARACTERS_A_TOKEN].encode(errors="replace").decode()
+        for part in ((raw,) if isinstance(raw, str) else raw)
+    )
+    return parts[0] if len(parts) == 1 else parts
+
+
+def id_column(table: Table, name: str | None = None) -> int | None:
+    """The column called `name` if there is one, else the first with a usual name for ids."""
+    found = table.find([name]) if name else []
+    return next(iter(found or table.find(ID_NAMES)), None)
+
+
+def row_ids(table: Table, column: int | None, first: int = 0) -> list[str]:
+    if column is None:
+        return [str(first + row) for row in range(len(table.rows))]
+    return table.values(column)
+
+
+def guess_text_columns(table: Table) -> list[int]:
+    """A known pair of columns, or else the wordiest, counting double those named like text."""
+    for pair in TEXT_PAIRS:
+        if len(columns := table.find(pair)) == 2:
+            return columns
+    sample = table.rows[:: len(table.rows) // _SAMPLED_ROWS + 1]
+
+    def wordiness(column: int) -> float:
+        distinct = {row[column] for row in sample}
+        letters = sum(sum(map(str.isalpha, text)) + 5 * text.count(" ") for text in distinct)
+        name = plain_name(table.header[column])
+        return letters * (100 if name == "text" else 2 if name in TEXT_NAMES else 1)
+
+    return [max(range(len(table.header)), key=wordiness)]
+
+
+def _trained_columns(spec: FeatureSpec, table: Table) -> list[int]:
+    names = spec["text_columns"]
+    if table.has_header and names and len(columns := table.find(names)) == len(names):
+        return columns
+    if len(names) < 2 and table.rows:
+        return guess_text_columns(table)[:1]
+    raise TpufitError(
+        "bad-table",
+        f"{table.path} has the columns {table.header} and {len(table.rows):,} rows.",
+        f"Give it rows with the columns that the model was trained on: {names}.",
+    )
