@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tpufit import augment as augment
+    from tpufit import recipes as recipes
     from tpufit.data.dataset import Dataset as Dataset
     from tpufit.data.packing import pack as pack
     from tpufit.data.python_data.options import PythonData as PythonData
@@ -35,12 +36,12 @@ _HOMES = {
     "pack": "tpufit.data.packing",
     "setup": "tpufit.runtime.setup",
 }
-__all__ = [*_HOMES, "augment"]
+__all__ = [*_HOMES, "augment", "recipes"]
 
 
 def __getattr__(name: str) -> Any:
-    if name == "augment":
-        return importlib.import_module("tpufit.augment")
+    if name in ("augment", "recipes"):
+        return importlib.import_module(f"tpufit.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'tpufit' has no attribute {name!r}")
     return getattr(importlib.import_module(_HOMES[name]), name)

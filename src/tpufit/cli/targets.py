@@ -4,10 +4,39 @@ import dataclasses
 import importlib.util
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+import typer
 
 from tpufit.errors import TpufitError
 from tpufit.job import Job
+from tpufit.recipes import recipe_for
+
+_RECIPE_ONLY = ("backbone", "weights", "fold", "learning_rate")
+_PANEL = "Recipes (when TARGET is a packed dataset)"
+
+BackboneOption = Annotated[
+    str | None,
+    typer.Option(
+        help="A keras.applications name such as EfficientNetB3, a hub name such as "
+        "hf://timm/resnet18.a1_in1k, or a checkpoint's folder.",
+        rich_help_panel=_PANEL,
+    ),
+]
+WeightsOption = Annotated[
+    str | None,
+    typer.Option(
+        help="A weights file for a keras.applications backbone, or none to start from scratch.",
+        rich_help_panel=_PANEL,
+    ),
+]
+FoldOption = Annotated[
+    int | None,
+    typer.Option(min=0, max=4, help="Validate on this one of five folds.", rich_help_panel=_PANEL),
+]
+LearningRateOption = Annotated[
+    float | None, typer.Option(help="The peak of the schedule.", rich_help_panel=_PANEL)
+]
 
 
 def split_script(target: str) -> tuple[Path, str] | None:
@@ -19,12 +48,16 @@ def split_script(target: str) -> tuple[Path, str] | None:
 def load_job(target: str, **options: Any) -> Job:
     """Call `setup` first. Options that are None keep the job's or the recipe's own value."""
     options = {name: value for name, value in options.items() if value is not None}
-    if script := split_script(target):
-        return dataclasses.replace(_job_in_script(*script), **options)
-    from tpufit.data.dataset import Dataset
-    from tpufit.recipes.photos import photos
-
-    return photos(Dataset(target), **options)
+    script = split_script(target)
+    if script is None:
+        return recipe_for(target, **options)
+    if flags := [f"--{name.replace('_', '-')}" for name in _RECIPE_ONLY if name in options]:
+        raise TpufitError(
+            "bad-argument",
+            f"{' and '.join(flags)} cannot apply to {target}, which builds its own job.",
+            f"Set it in {script[0].name}, or pass a packed dataset to train with a recipe.",
+        )
+    return dataclasses.replace(_job_in_script(*script), **options)
 
 
 def _job_in_script(file: Path, name: str) -> Job:

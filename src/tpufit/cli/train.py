@@ -9,7 +9,14 @@ import typer
 
 import tpufit
 from tpufit.cli.reporting import JsonOption, reporting
-from tpufit.cli.targets import load_job, split_script
+from tpufit.cli.targets import (
+    BackboneOption,
+    FoldOption,
+    LearningRateOption,
+    WeightsOption,
+    load_job,
+    split_script,
+)
 from tpufit.console import is_silent
 from tpufit.errors import EXIT_RESUMABLE, TpufitError
 
@@ -23,6 +30,10 @@ def train(
     batch_size: Annotated[
         int | None, typer.Option(min=1, help="Examples a step, over all devices.")
     ] = None,
+    backbone: BackboneOption = None,
+    weights: WeightsOption = None,
+    fold: FoldOption = None,
+    learning_rate: LearningRateOption = None,
     checkpoint_every: Annotated[
         int | None, typer.Option(help="Steps between checkpoints; by default they are timed.")
     ] = None,
@@ -61,7 +72,15 @@ def train(
         )
         from tpufit.training.fit import FitOptions, fit_until_stopped
 
-        job = load_job(target, epochs=epochs, batch_size=batch_size)
+        job = load_job(
+            target,
+            epochs=epochs,
+            batch_size=batch_size,
+            backbone=backbone,
+            weights=weights,
+            fold=fold,
+            learning_rate=learning_rate,
+        )
         script = split_script(target)
         options = FitOptions(
             checkpoint_every=checkpoint_every,

@@ -1,0 +1,199 @@
+"""From a model's start and end scores to answers, and to the rows of a submission."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tpufit.errors import TpufitError, check_count
+from tpufit.features.answer_scores import Attempt, natural_questions_scores, squad_scores
+from tpufit.features.answer_windows import Windows, cut_windows
+from tpufit.features.natural_questions import ANSWER_TYPES, Page
+from tpufit.features.questions import Question, read_questions
+
+Arrays = Mapping[str, np.ndarray]
+LONGEST_ANSWER = 30
+_FIRST_SCRIPT_WITHOUT_SPACES = "\u0e00"
+
+
+class Submission(NamedTuple):
+    """A table to write, and its scores if the questions came with answers."""
+
+    header: tuple[str, str]
+    rows: list[tuple[str, str]]
+    scores: dict[str, float] | None
+
+
+class Span(NamedTuple):
+    """Characters of the context, found in `window`, which beat no answer by `margin`."""
+
+    start: int
+    end: int
+    window: int
+    margin: float
+
+
+def answer_file(
+    spec: dict[str, Any],
+    path: Path,
+    run: Callable[[dict[str, np.ndarray]], Arrays],
+    *,
+    batch_size: int = 32,
+    threshold: str | float | None = None,
+    on_question: Callable[[], object] | None = None,
+) -> Submission:
+    """Answer every question in `path`, which is read as a stream.
+
+    Args:
+        run: Takes `{"x": ids}` and gives the logits, `[rows, 2, length]`, as "outputs", or as
+            "outputs/span" beside "outputs/answer_type".
+        threshold: How far an answer must beat no answer; "LONG,SHORT" sets the two apart.
+    """
+    thresholds = _thresholds(threshold, spec)
+    rows: list[tuple[str, str]] = []
+    plain: list[Attempt] = []
+    long: list[Attempt] = []
+    short: list[Attempt] = []
+    is_labelled = True
+    batch_size = check_count("batch_size", batch_size)
+    for question, windows, outputs in _run_windows(spec, read_questions(path), run, batch_size):
+        logits = outputs["outputs" if "outputs" in outputs else "outputs/span"]
+        if question.page is None:
+            plain.append(_squad_attempt(question, best_span(windows, logits)))
+            rows.append((question.id, plain[-1].given(thresholds[1])))
+        else:
+            span = best_span(windows, logits, against_own_window=True)
+            attempts = _page_attempts(question, question.page, span, outputs)
+            long.append(attempts[0])
+            short.append(attempts[1])
+            rows.append((f"{question.id}_long", long[-1].given(thresholds[0])))
+            rows.append((f"{question.id}_short", short[-1].given(thresholds[1])))
+        is_labelled &= question.is_labelled
+        if on_question is not None:
+            on_question()
+    if not rows:
+        raise TpufitError("no-examples", f"{path} holds no questions.", "Check the file.")
+    scores = None
+    if is_labelled and plain:
+        scores = squad_scores(plain, thresholds[1])
+    elif is_labelled:
+        scores = natural_questions_scores(long, short, thresholds)
+    return Submission(("example_id", "PredictionString"), rows, scores)
+
+
+def best_span(
+    windows: Windows, logits: np.ndarray, against_own_window: bool = False
+) -> Span | None:
+    """The best run of at most `LONGEST_ANSWER` context tokens, or None if there is no context.
+
+    A window's first token stands for no answer. SQuAD compares the best span with the lowest such
+    score of any window. Over the dozens of windows of a whole page, each span does better
+    compared `against_own_window`.
+    """
+    starts, ends = np.moveaxis(
+        np.where(windows.characters[:, None, :, 0] >= 0, logits, -np.inf), 1, 0
+    )
+    padded = np.pad(ends, ((0, 0), (0, LONGEST_ANSWER - 1)), constant_values=-np.inf)
+    scores = starts[..., None] + np.lib.stride_tricks.sliding_window_view(padded, LONGEST_ANSWER, 1)
+    no_answer = logits[:, :, 0].sum(axis=1)
+    margins = scores - (no_answer[:, None, None] if against_own_window else no_answer.min())
+    window, first, extra = np.unravel_index(margins.argmax(), margins.shape)
+    if (margin := float(margins[window, first, extra])) == -math.inf:
+        return None
+    start, end = windows.characters[window, first, 0], windows.characters[window, first + extra, 1]
+    return Span(int(start), int(end), int(window), margin)
+
+
+def _run_windows(
+    spec: dict[str, Any],
+    questions: Iterable[Question],
+    run: Callable[[dict[str, np.ndarray]], Arrays],
+    batch_size: int,
+) -> Iterator[tuple[Question, Windows, Arrays]]:
+    """Fill batches across questions, and hand each question back with its windows' outputs."""
+    waiting: deque[tuple[Question, Windows]] = deque()
+    unread: list[np.ndarray] = []
+    results: list[dict[str, np.ndarray]] = []
+
+    def run_batch() -> Iterator[tuple[Question, Windows, Arrays]]:
+        ids, unread[:batch_size] = unread[:batch_size], []
+        outputs = run({"x": np.stack(ids)})
+        if not all(np.isfinite(array).all() for array in outputs.values()):
+            raise TpufitError(
+                "bad-model", "The model's outputs hold NaN or infinity.", "Train and export again."
+            )
+        results.extend({name: a[row] for name, a in outputs.items()} for row in range(len(ids)))
+        while waiting and (count := len(waiting[0][1].ids)) <= len(results):
+            own, results[:count] = results[:count], []
+            yield *waiting.popleft(), {name: np.stack([r[name] for r in own]) for name in outputs}
+
+    for question in questions:
+        windows = cut_windows(spec, question.text, question.context)
+        waiting.append((question, windows))
+        unread.extend(windows.ids)
+        while len(unread) >= batch_size:
+            yield from run_batch()
+    if unread:
+        yield from run_batch()
+
+
+def _squad_attempt(question: Question, span: Span | None) -> Attempt:
+    context = question.context
+    references = [context[start:end] for start, end in question.answers or ()]
+    if span is None:
+        return Attempt("", -math.inf, references)
+
+    def splits_a_word(at: int) -> bool:
+        pair = context[max(at - 1, 0) : at + 1]
+        return len(pair) == 2 and pair.isalnum() and max(pair) < _FIRST_SCRIPT_WITHOUT_SPACES
+
+    start, end = span.start, span.end
+    while splits_a_word(start):
+        start -= 1
+    while splits_a_word(end):
+        end += 1
+    return Attempt(context[start:end].strip(), span.margin, references)
+
+
+def _page_attempts(
+    question: Question, page: Page, span: Span | None, outputs: Arrays
+) -> tuple[Attempt, Attempt]:
+    annotations = question.annotations or ()
+
+    def agreed(each: list[list[str]]) -> list[str]:
+        """With several annotators, a question has an answer only if two of them found one."""
+        found = [strings for strings in each if strings]
+        return [s for strings in found for s in strings] if len(found) >= min(2, len(each)) else []
+
+    long = short = ""
+    if span is not None:
+        long, short = (str(words or "") for words in page.answers_at(span.start, span.end))
+        if "outputs/answer_type" in outputs:
+            # Whether there is an answer at all is for the thresholds to decide.
+            kind = ANSWER_TYPES[1 + outputs["outputs/answer_type"][span.window, 1:].argmax()]
+            short = {"long": "", "short": short}.get(kind, kind.upper())
+    margin = -math.inf if span is None else span.margin
+    return (
+        Attempt(long, margin, agreed([[str(a.long)] if a.long else [] for a in annotations])),
+        Attempt(short, margin, agreed([a.short_strings() for a in annotations])),
+    )
+
+
+def _thresholds(threshold: str | float | None, spec: dict[str, Any]) -> tuple[float, float]:
+    if threshold is None:
+        # A model that never saw an unanswerable question has no opinion on them.
+        threshold = 0.0 if spec["unanswerable"] else -math.inf
+    try:
+        values = [float(part) for part in str(threshold).split(",")]
+    except ValueError:
+        values = []
+    if len(values) not in (1, 2) or any(map(math.isnan, values)):
+        raise TpufitError(
+            "bad-argument",
+            f"threshold is {threshold!r}.",
+            "Pass one number, or two as LONG,SHORT for Natural Questions, as in 1.5,4.",
+        )
+    return values[0], values[-1]

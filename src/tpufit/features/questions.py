@@ -1,0 +1,192 @@
+"""Read questions from SQuAD 1.1 and 2.0 files and from simplified Natural Questions."""
+
+import codecs
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from tpufit.errors import TpufitError
+from tpufit.features.natural_questions import Annotation, Page, read_annotation
+
+Layout = Literal["squad", "squad_lines", "natural_questions"]
+
+_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_HEAD_BYTES = 1 << 20
+_EXAMPLE_ID = re.compile(rb'"example_id"\s*:\s*"?([^",}\s]+)')
+_FORMATS = "Pass SQuAD 1.1 or 2.0 JSON, or simplified Natural Questions JSON Lines."
+
+
+class Answer(NamedTuple):
+    """Characters `start` up to `end` of a context."""
+
+    start: int
+    end: int
+
+
+@dataclass(frozen=True)
+class Question:
+    """A question about `context`.
+
+    Attributes:
+        article: Questions about one article stay on one side of a split.
+        answers: SQuAD's references: empty if there is no answer, None if the file has no labels.
+        page: For Natural Questions, how `context` maps to the page's words.
+        annotations: For Natural Questions, the references, or None if the file has no labels.
+    """
+
+    id: str
+    text: str
+    context: str
+    article: str
+    answers: tuple[Answer, ...] | None = None
+    page: Page | None = None
+    annotations: tuple[Annotation, ...] | None = None
+
+    @property
+    def is_labelled(self) -> bool:
+        return self.answers is not None or self.annotations is not None
+
+
+class Line(NamedTuple):
+    """Where a Natural Questions record is, so that a large file need not be held in memory."""
+
+    path: Path
+    number: int
+    offset: int
+
+    def read(self) -> Question:
+        with self.path.open("rb") as file:
+            file.seek(self.offset)
+            return _parse(_natural_question, file.readline(), f"{self.path}, line {self.number}")
+
+
+def layout_of(path: Path) -> Layout | None:
+    """Tell from the keys near the start whether this is a file of questions, and of which kind."""
+    if path.suffix.lower() not in _SUFFIXES or not path.is_file():
+        return None
+    with path.open("rb") as file:
+        head = file.read(_HEAD_BYTES).replace(b"\0", b"")  # The keys of UTF-16 then match too.
+    keys = set(re.findall(rb'(?<!\\)"(\w+)"\s*:', head))
+    if keys & {b"document_text", b"long_answer_candidates"}:
+        return "natural_questions"
+    if {b"data", b"paragraphs"} <= keys:
+        return "squad"
+    return "squad_lines" if {b"question", b"context"} <= keys and b"label" not in keys else None
+
+
+def read_questions(path: Path) -> Iterator[Question]:
+    """Every question in order. JSON Lines are read one at a time."""
+    layout = _require_layout(path)
+    if layout == "squad":
+        yield from _parse(_squad_questions, path.read_bytes(), str(path))
+        return
+    convert = _natural_question if layout == "natural_questions" else _squad_line
+    for line, content in _lines(path):
+        yield _parse(convert, content, f"{path}, line {line.number}")
+
+
+def locate_questions(path: Path) -> Iterator[tuple[str, Question | Line]]:
+    """Each question's id, with the question itself or, for Natural Questions, its place."""
+    if _require_layout(path) != "natural_questions":
+        yield from ((question.id, question) for question in read_questions(path))
+        return
+    for line, content in _lines(path):
+        found = _EXAMPLE_ID.search(content)
+        yield found[1].decode(errors="replace") if found else f"line {line.number}", line
+
+
+def _require_layout(path: Path) -> Layout:
+    if layout := layout_of(path):
+        return layout
+    if path.suffix.lower() in (".gz", ".zip"):
+        raise TpufitError("bad-file", f"{path} is compressed.", "Unpack it first.")
+    seen = "holds no questions" if path.is_file() else "is not a file"
+    raise TpufitError("bad-file", f"{path} {seen}.", _FORMATS)
+
+
+def _lines(path: Path) -> Iterator[tuple[Line, bytes]]:
+    offset = 0
+    with path.open("rb") as file:
+        if b"\0" in file.read(4):
+            raise TpufitError("bad-file", f"{path} is in UTF-16.", "Save JSON Lines as UTF-8.")
+        file.seek(0)
+        for number, content in enumerate(file, 1):
+            if content.removeprefix(codecs.BOM_UTF8).strip():
+                yield Line(path, number, offset), content
+            offset += len(content)
+
+
+def _parse(convert: Any, content: bytes, where: str) -> Any:
+    try:
+        record = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise TpufitError(
+            "bad-file",
+            f"{where} is not valid JSON: {error}.",
+            "If the download was cut short, repeat it. JSON must be saved as UTF-8.",
+        ) from error
+    try:
+        return convert(record)
+    except KeyError as error:
+        raise TpufitError("bad-file", f"{where}: a record has no {error}.", _FORMATS) from error
+    except (TypeError, ValueError, AttributeError, OverflowError) as error:
+        raise TpufitError("bad-file", f"{where}: {error}.", _FORMATS) from error
+
+
+def _squad_questions(content: dict[str, Any]) -> list[Question]:
+    return [
+        _squad_question(entry, paragraph["context"], f"{article.get('title', number)}")
+        for number, article in enumerate(content["data"])
+        for paragraph in article["paragraphs"]
+        for entry in paragraph["qas"]
+    ]
+
+
+def _squad_line(record: dict[str, Any]) -> Question:
+    """The flat form that the `datasets` library writes, with the answers as parallel lists."""
+    if isinstance(answers := record.get("answers"), dict):
+        pairs = zip(answers["text"], answers["answer_start"], strict=True)
+        record["answers"] = [{"text": text, "answer_start": start} for text, start in pairs]
+    return _squad_question(record, record["context"], str(record.get("title", record["context"])))
+
+
+def _squad_question(entry: dict[str, Any], context: str, article: str) -> Question:
+    identifier, context = str(entry["id"]), _encodable(context)
+    references = [] if entry.get("is_impossible") is True else entry.get("answers")
+    answers = None
+    if references is not None:
+        answers = tuple(_locate(reference, context, identifier) for reference in references)
+    return Question(identifier, _encodable(entry["question"]), context, article, answers)
+
+
+def _locate(reference: dict[str, Any], context: str, identifier: str) -> Answer:
+    """Take the nearest occurrence: annotation tools often count line ends or emoji otherwise."""
+    text, stated = _encodable(reference["text"]).strip(), int(reference["answer_start"])
+    starts = [found.start() for found in re.finditer(f"(?={re.escape(text)})", context)]
+    if not text or not starts:
+        raise ValueError(f"the answer {text!r} to question {identifier} is not in its context")
+    start = min(starts, key=lambda start: abs(start - stated))
+    return Answer(start, start + len(text))
+
+
+def _natural_question(record: dict[str, Any]) -> Question:
+    page = Page(_encodable(record["document_text"]), record["long_answer_candidates"])
+    labels = record.get("annotations")
+    return Question(
+        id=str(record["example_id"]),
+        text=_encodable(record["question_text"]),
+        context=page.text,
+        article=record["document_text"].partition("<")[0][:200] or str(record["example_id"]),
+        page=page,
+        annotations=tuple(read_annotation(label, page) for label in labels) if labels else None,
+    )
+
+
+def _encodable(text: object) -> str:
+    """JSON can hold half a surrogate pair, which no tokenizer takes. Offsets stay as they are."""
+    if not isinstance(text, str):
+        raise TypeError(f"a text is {text!r:.80}")
+    return text.encode(errors="replace").decode()

@@ -1,0 +1,100 @@
+"""Bring stored examples to the size, the channels and the scale that a network expects."""
+
+from typing import Any
+
+import numpy as np
+from keras import layers, ops
+
+import tpufit
+from tpufit.console import say
+from tpufit.errors import TpufitError
+
+_SAMPLE_VALUES = 1 << 23
+_FEWEST_EXAMPLES, _MOST_EXAMPLES = 16, 4096
+_USUAL_SIDE, _LARGEST_UNCHOSEN_SIDE = 224, 512
+
+
+def at_one_size(dataset: "tpufit.Dataset") -> Any:
+    """Images or clips that were packed with no size, and differ or are large, at 224 x 224."""
+    spec, x = dataset.features or {}, dataset.columns["x"]
+    if spec.get("kind") in ("image", "video") and not spec.get("size"):
+        sides = x.shape[-3:-1]
+        if min(sides) < 0 or max(sides) > _LARGEST_UNCHOSEN_SIDE:
+            say(f"Reading at {_USUAL_SIDE}x{_USUAL_SIDE}; pack with --size to choose another size.")
+            dataset = dataset.resized(_USUAL_SIDE)  # type: ignore[assignment]
+    require_one_shape(dataset)
+    return dataset
+
+
+def require_one_shape(dataset: "tpufit.Dataset") -> None:
+    for name, column in dataset.columns.items():
+        if column.is_ragged:
+            raise TpufitError(
+                "ragged-data",
+                f"The shape of {name} differs between the examples.",
+                "Pack again with --size, such as 64x128x128 for volumes or 224x224 for photos.",
+            )
+
+
+def with_channels(x: Any, axes: int) -> Any:
+    """`x` with a channel axis after its batch and its `axes` spatial ones."""
+    return ops.expand_dims(x, -1) if len(x.shape) == 1 + axes else x
+
+
+def rounded(value: Any, digits: int = 4) -> float:
+    """A run is recognised by its layers' settings, which must not depend on the machine's sums."""
+    return float(f"{float(value):.{digits}g}")
+
+
+def sample_values(dataset: "tpufit.Dataset", channels: int, column: str = "x") -> np.ndarray:
+    """Values from evenly spaced examples, as `[values, channels]`."""
+    size = int(np.prod(dataset.columns[column].shape))
+    count = min(len(dataset), max(_FEWEST_EXAMPLES, min(_SAMPLE_VALUES // size, _MOST_EXAMPLES)))
+    rng, share = np.random.default_rng(0), max(1, _SAMPLE_VALUES // count // channels)
+    parts = []
+    for index in np.linspace(0, len(dataset) - 1, count).astype(np.int64):
+        values = dataset.read(index[None], [column])[column].reshape(-1, channels)
+        parts.append(
+            values if len(values) <= share else values[rng.integers(0, len(values), share)]
+        )
+    values = np.concatenate(parts).astype(np.float64)
+    return np.where(np.isfinite(values), values, 0.0)
+
+
+def standard_scale(values: np.ndarray) -> dict[str, list[float]]:
+    """The arguments of a `Rescaling` to a mean of 0 and a deviation of 1 in each channel."""
+    deviation = values.std(axis=0)
+    scale = [rounded(1 / d) if d > 0 else 1.0 for d in deviation]
+    return {"scale": scale, "offset": [rounded(o, 7) for o in -values.mean(axis=0) * scale]}
+
+
+def pixel_scale(dataset: "tpufit.Dataset", channels: int) -> dict[str, list[float]] | None:
+    """The arguments of a `Rescaling` to the range 0 to 255, or None for decoded pixels."""
+    if (dataset.features or {}).get("kind") in ("image", "video"):
+        return None
+    values = sample_values(dataset, channels)
+    # Percentiles, so that one bright marker does not turn a scan black; sparse data has none.
+    low, high = np.percentile(values, (0.5, 99.5), axis=0)
+    is_flat = low == high
+    low, high = np.where(is_flat, values.min(0), low), np.where(is_flat, values.max(0), high)
+    scale = [rounded(255 / span) if span > 0 else 1.0 for span in high - low]
+    return {"scale": scale, "offset": [rounded(o, 7) for o in -low * scale]}
+
+
+def as_rgb(images: Any, scale: dict[str, list[float]] | None) -> Any:
+    """Images of any scale and any number of channels, as a 2D backbone takes them."""
+    if scale is not None:
+        images = layers.Rescaling(**scale, dtype="float32")(images)
+    channels = images.shape[-1]
+    if channels == 1:
+        return ops.repeat(images, 3, axis=-1)
+    if channels == 3:
+        return images
+    # Learnt in float32: it starts by dealing the channels out to red, green and blue.
+    shares = np.arange(max(channels, 3))
+    kernel = np.zeros((channels, 3))
+    kernel[shares % channels, shares % 3] = 1
+    mix = layers.Dense(3, use_bias=False, dtype="float32")
+    mixed = mix(images)
+    mix.set_weights([kernel / kernel.sum(axis=0)])
+    return mixed
