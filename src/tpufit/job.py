@@ -97,8 +97,8 @@ class Job:
             raise _bad_field("model", self.model, "a compiled Keras model or a function for one")
         if self.data is None:
             raise _bad_field("data", None, "a packed dataset, its path, or arrays as (x, y)")
-        if not isinstance(self.cache, str | os.PathLike | None):
-            raise _bad_field("cache", self.cache, 'a folder, such as "cache"')
+        if not isinstance(self.cache, str | os.PathLike | None) or str(self.cache)[:4] == "gs:/":
+            raise _bad_field("cache", self.cache, 'a local folder, such as "cache"')
         if self.augment is not None and not callable(self.augment):
             raise _bad_field("augment", self.augment, "a function of (example, rng)")
         if self.class_weight is not None and not _is_weight_table(self.class_weight):
