@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from tpufit.job import Job as Job
     from tpufit.planning.check import check as check
     from tpufit.runtime.setup import setup as setup
+    from tpufit.training.doctor_callback import Doctor as Doctor
     from tpufit.training.fit import fit as fit
     from tpufit.training.run import Run as Run
 
@@ -25,6 +26,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "BuildContext": "tpufit.job",
     "Dataset": "tpufit.data.dataset",
+    "Doctor": "tpufit.training.doctor_callback",
     "Job": "tpufit.job",
     "Predictor": "tpufit.inference.predictor",
     "PythonData": "tpufit.data.python_data.options",

@@ -47,6 +47,9 @@ def train(
     resume_from: Annotated[
         str | None, typer.Option(help="Continue this read-only run in the new run directory.")
     ] = None,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="Trace ten steps for XProf, into RUN/tensorboard.")
+    ] = False,
     coordinator: Annotated[
         str | None, typer.Option(help="HOST:PORT of host 0.", rich_help_panel=_HOSTS)
     ] = None,
@@ -86,6 +89,7 @@ def train(
             checkpoint_every=checkpoint_every,
             time_limit=time_limit,
             resume_from=resume_from,
+            profile=profile,
             target=f"{script[0]}:{script[1]}" if script else None,
         )
         run, _ = fit_until_stopped(job, out, options)

@@ -1,6 +1,5 @@
 """The planner for one model on one set of devices, whether they are attached or not."""
 
-import contextlib
 import functools
 import time
 from collections.abc import Callable, Sequence
@@ -9,7 +8,7 @@ from typing import Any
 import jax
 import keras
 
-from tpufit.console import announce, format_bytes, format_seconds, say
+from tpufit.console import format_bytes, format_seconds, say
 from tpufit.diagnosis.findings import Finding
 from tpufit.errors import EXIT_NEGATIVE_VERDICT, TpufitError
 from tpufit.hardware.catalogue import SLICES, Slice, generation_of
@@ -152,12 +151,14 @@ def compile_here(make_call: Callable[[], Call], effort: Effort) -> Compilation:
     return Compilation.of(executable, jax.default_backend())
 
 
-def planned_program(job: Job, stored_plan: dict[str, Any] | None) -> Program:
+def planned_program(
+    job: Job, stored_plan: dict[str, Any] | None, watcher: CompileWatcher
+) -> Program:
     """Build `job` for the attached devices, keeping a run's `stored_plan` if it still fits."""
     devices, workload = jax.devices(), Workload.of(job)
     model = build_model(workload, resolve_precision(job.precision, devices[0]), pretrained=True)
     limit = memory_limit(devices)
-    planner = Planner(model, workload, devices, limit or 0, _announce_compile)
+    planner = Planner(model, workload, devices, limit or 0, watcher)
     before = Plan(**stored_plan) if stored_plan else None
     if before is not None:
         sharding = before.sharding if job.sharding == "auto" else job.sharding
@@ -196,7 +197,3 @@ def _chosen_microbatches(workload: Workload) -> int | None:
             "Pass at most batch_size, or leave it to the planner.",
         )
     return parts and min(parts, workload.batch_size)
-
-
-def _announce_compile(name: str, shapes: str) -> contextlib.AbstractContextManager[None]:
-    return announce(f"Compiling the {name}")

@@ -25,6 +25,7 @@ from tpufit.training.evaluation import MetricReset
 from tpufit.training.hosts import explaining_lost_peers, from_every_host, is_first_host
 from tpufit.training.identity import identify, require_same
 from tpufit.training.loop import Cursor, Loop
+from tpufit.training.meter import Meter
 from tpufit.training.model_record import remember_builder, write_architecture, write_probe
 from tpufit.training.run import Run
 from tpufit.training.save_schedule import SaveSchedule
@@ -38,6 +39,7 @@ def fit(
     checkpoint_every: int | None = None,
     time_limit: Duration | None = None,
     resume_from: PathLike | None = None,
+    profile: bool = False,
 ) -> Run:
     """Train `job` on every device, keeping checkpoints in `run_dir`. The same call resumes.
 
@@ -54,9 +56,13 @@ def fit(
             text such as "8h".
         resume_from: A run to continue, which is only read. It is used while `run_dir` has no
             checkpoint of its own.
+        profile: Trace ten steps for XProf, into `run_dir`/tensorboard.
     """
     options = FitOptions(
-        checkpoint_every=checkpoint_every, time_limit=time_limit, resume_from=resume_from
+        checkpoint_every=checkpoint_every,
+        time_limit=time_limit,
+        resume_from=resume_from,
+        profile=profile,
     )
     run, stop = fit_until_stopped(job, run_dir, options)
     stop.pass_on()
@@ -70,6 +76,7 @@ class FitOptions:
     checkpoint_every: int | None = None
     time_limit: Duration | None = None
     resume_from: PathLike | None = None
+    profile: bool = False
     target: str | None = None
 
 
@@ -82,20 +89,20 @@ def fit_until_stopped(job: Job, run_dir: PathLike, options: FitOptions) -> tuple
     limit = options.time_limit
     stop = StopRequest(None if limit is None else parse_duration("time_limit", limit))
     ensure_setup()
-    with explaining_lost_peers(), run_directory.claimed(run_dir) as folder:
+    with explaining_lost_peers(), run_directory.claimed(run_dir) as folder, Meter() as meter:
         with run_directory.origin_of(folder, options.resume_from) as origin:
-            program, record = _open_run(job, folder, origin, options)
+            program, record = _open_run(job, folder, origin, options, meter)
         with stop:
-            return _train(program, folder, record, options, stop), stop
+            return _train(program, folder, record, options, stop, meter), stop
 
 
 def _open_run(
-    job: Job, run_dir: Path, origin: Path, options: FitOptions
+    job: Job, run_dir: Path, origin: Path, options: FitOptions, meter: Meter
 ) -> tuple[Program, RunRecord]:
     """Build the job, and write nothing until it is known to be the run's own."""
     stored = run_directory.existing_record(run_dir)
     continued = stored if origin == run_dir else RunRecord.read(origin)
-    program = planned_program(job, continued.plan if continued else None)
+    program = planned_program(job, continued.plan if continued else None, meter.compiling)
     check_callbacks(program)
     identity = identify(program)
     for folder, record in ((run_dir, stored), (origin, continued)):
@@ -115,7 +122,12 @@ def _open_run(
 
 
 def _train(
-    program: Program, run_dir: Path, record: RunRecord, options: FitOptions, stop: StopRequest
+    program: Program,
+    run_dir: Path,
+    record: RunRecord,
+    options: FitOptions,
+    stop: StopRequest,
+    meter: Meter,
 ) -> Run:
     fresh_metrics = MetricReset(program)
     with run_directory.explaining_write_errors(run_dir):
@@ -137,8 +149,11 @@ def _train(
             write_probe(run_dir, program)
         mirrors.push(run_dir)
         schedule = SaveSchedule(options.checkpoint_every)
-        loop = Loop(program, checkpoints, schedule, stop, fresh_metrics, resumed)
+        loop = Loop(program, checkpoints, schedule, stop, fresh_metrics, resumed, meter)
         del resumed
+        meter.begin(
+            program, run_dir, record, loop.cursor, options.checkpoint_every, options.profile
+        )
         record.status = "stopped"
         try:
             is_finished = loop.train()

@@ -22,6 +22,7 @@ from tpufit.training.checkpoints import Checkpoints, Snapshot, UnsoundStateError
 from tpufit.training.epoch_display import EpochDisplay
 from tpufit.training.evaluation import MetricReset, evaluate, plain_logs
 from tpufit.training.hosts import Ballot, Wish
+from tpufit.training.meter import Meter
 from tpufit.training.prefetch import Prefetcher
 from tpufit.training.save_schedule import SaveSchedule
 from tpufit.training.stopping import StopRequest
@@ -52,10 +53,11 @@ class Loop:
         stop: StopRequest,
         fresh_metrics: MetricReset,
         resumed: Snapshot | None,
+        meter: Meter,
     ) -> None:
         self._program, self._checkpoints, self._schedule = program, checkpoints, schedule
         self._workload, self._model = program.workload, program.model
-        self._stop, self._fresh_metrics = stop, fresh_metrics
+        self._stop, self._fresh_metrics, self._meter = stop, fresh_metrics, meter
         self._ballot = Ballot(program.placement)
         self._loss_looks_bad = False
         self._given_rate = _given_learning_rate(self._model.optimizer)
@@ -143,14 +145,15 @@ class Loop:
             cursor.step_in_epoch,
             workload.batch_size,
         )
-        with display.progress:
+        with display.progress, self._meter.epoch():
             last_logs = self._run_steps(batches, display)
             if last_logs is None:
                 return False
             logs = plain_logs(last_logs)
             display.show(cursor.step_in_epoch, logs)
         self._require_finite_loss()
-        logs |= self._validate()
+        with self._meter.phase("validation"):
+            logs |= self._validate()
         self._notify("on_epoch_end", cursor.epoch, logs)
         logs = {name: _as_json(value) for name, value in logs.items()}
         for name, value in logs.items():
@@ -169,18 +172,19 @@ class Loop:
         in_flight: deque[dict[str, Any]] = deque()
         next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
         while True:
-            batch, index, compiles = next(batches), cursor.step_in_epoch, len(train.executables)
+            batch = self._meter.next_batch(batches)
+            index, compiles = cursor.step_in_epoch, len(train.executables)
             if callbacks.per_train_batch:
-                self._state = callbacks.notify_batch("on_train_batch_begin", self._state, index, {})
-            (self._state, self._health), logs = train(
-                (self._state, self._health), batch.arrays, batch.rows
+                self._notify_batch("on_train_batch_begin", index, {})
+            (self._state, self._health), logs = self._meter.train(
+                (self._state, self._health), batch
             )
             cursor.step += 1
             cursor.step_in_epoch += 1
             if len(train.executables) != compiles:
                 display.restart_clock(index)
             if callbacks.per_train_batch:
-                self._state = callbacks.notify_batch("on_train_batch_end", self._state, index, logs)
+                self._notify_batch("on_train_batch_end", index, logs)
             steps = self._workload.steps_per_epoch
             is_last = cursor.step_in_epoch == steps if steps else batch.ends_pass
             # The last step is saved only once its epoch is complete.
@@ -231,7 +235,12 @@ class Loop:
             self._schedule.still_writing()
 
     def _notify(self, hook: str, *arguments: Any) -> None:
-        self._state = self._callbacks.notify(hook, self._state, *arguments)
+        with self._meter.phase("callbacks"):
+            self._state = self._callbacks.notify(hook, self._state, *arguments)
+
+    def _notify_batch(self, hook: str, index: int, logs: dict[str, Any]) -> None:
+        with self._meter.phase("batch_callbacks"):
+            self._state = self._callbacks.notify_batch(hook, self._state, index, logs)
 
     def _save(self) -> None:
         if self.cursor.step == self._saved_step:
@@ -245,7 +254,8 @@ class Loop:
             "given_rate": self._given_rate,
         }
         try:
-            self._checkpoints.save(self.cursor.step, Snapshot(self._state, progress, arrays))
+            with self._meter.saving():
+                self._checkpoints.save(self.cursor.step, Snapshot(self._state, progress, arrays))
         except UnsoundStateError:
             what = f"The weights hold NaN or infinity after step {self.cursor.step}"
             raise self._diverged(what) from None

@@ -3,6 +3,7 @@
 import queue
 import threading
 from collections.abc import Iterator
+from time import perf_counter
 from typing import Any, NamedTuple, Self
 
 from tpufit.data.columns import ROLES, Column, convert, with_roles
@@ -26,6 +27,8 @@ class Prefetcher:
         self._ready: queue.SimpleQueue[DeviceBatch | BaseException] = queue.SimpleQueue()
         self._permits: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._closed = False
+        # Batches after the first, and their seconds in the source and in transfer.
+        self.timing = (0, 0.0, 0.0)
         for _ in range(BATCHES_AHEAD):
             self._permits.put(True)
         self._thread = threading.Thread(target=self._work, name="tpufit-prefetch", daemon=True)
@@ -51,14 +54,22 @@ class Prefetcher:
         return item
 
     def _work(self) -> None:
+        is_first = True
         try:
             while self._permits.get() and not self._closed:
+                asked = perf_counter()
                 batch = next(self._batches)
+                given = perf_counter()
                 arrays = {
                     name: convert(name, array, Column.of_batch(array).on_device().dtype)
                     for name, array in with_roles(batch.arrays, *ROLES).items()
                 }
                 placed = self._placement.put_batch(arrays)
+                if not is_first:
+                    count, source, transfer = self.timing
+                    transfer += perf_counter() - given
+                    self.timing = (count + 1, source + given - asked, transfer)
+                is_first = False
                 self._ready.put(DeviceBatch(placed, batch.rows, batch.ends_pass))
         except BaseException as error:  # Raised again on the training thread; StopIteration too.
             self._ready.put(error)

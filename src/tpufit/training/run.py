@@ -6,6 +6,8 @@ from typing import Any
 import keras
 
 from tpufit.data.opening import open_inputs, open_source
+from tpufit.diagnosis.report import report_fragment
+from tpufit.diagnosis.timings import read_sessions
 from tpufit.program.building import explaining_mismatch
 from tpufit.program.program import Program
 from tpufit.program.state import State, read_variables
@@ -34,7 +36,7 @@ class Run:
         self.history = record.history
         self.step = record.step
         self.finished = record.status == "finished"
-        self._program, self._fresh_metrics = program, fresh_metrics
+        self._record, self._program, self._fresh_metrics = record, program, fresh_metrics
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -43,6 +45,12 @@ class Run:
         return (
             f"<Run {self.path}: {'finished' if self.finished else 'stopped'} at step {self.step}>"
         )
+
+    def _repr_html_(self) -> str:
+        """A notebook shows the run's report."""
+        with mirrors.mirrored(self.path) as folder:
+            sessions = read_sessions(folder, self._record.id)
+        return report_fragment(folder.name, self._record, sessions)
 
     def evaluate(self, data: Any) -> dict[str, Any]:
         """The loss and metrics over every row of `data`, which is of any kind that `Job` takes."""

@@ -1,0 +1,166 @@
+"""report.html: one self-contained page about a run. Every stored string is escaped."""
+
+import time
+from collections.abc import Iterable, Sequence
+from html import escape
+from importlib import resources
+from typing import Any
+
+from tpufit.console import format_bytes, format_seconds
+from tpufit.diagnosis.charts import line_chart
+from tpufit.diagnosis.findings import Diagnosis, Finding, worst_first
+from tpufit.diagnosis.pace import ACTIVITIES, Pace, total_breakdown
+from tpufit.diagnosis.runs import diagnose_sessions
+from tpufit.diagnosis.timings import Session
+from tpufit.run_record import RunRecord
+
+REPORT_FILE = "report.html"
+
+_MOST_COMPILES_SHOWN = 30
+_MEMORY = {
+    "device_peak": "Peak on a device",
+    "device_limit": "Limit of a device",
+    "step_arguments": "State and batch, a device",
+    "step_temporaries": "Temporaries, a device",
+    "host_peak": "Peak of the host process",
+}
+
+
+def report_page(name: str, record: RunRecord, sessions: list[Session]) -> str:
+    return (
+        '<!doctype html><html lang="en"><head><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        '<meta http-equiv="Content-Security-Policy" '
+        "content=\"default-src 'none'; style-src 'unsafe-inline'\">"
+        f"<title>{escape(name)}: tpufit run</title><style>body {{ margin: 0 }} "
+        "@media (prefers-color-scheme: dark) { body { background: #161a21 } }</style></head>"
+        f"<body>{report_fragment(name, record, sessions)}</body></html>\n"
+    )
+
+
+def report_fragment(name: str, record: RunRecord, sessions: list[Session]) -> str:
+    """The report as one element, whose styles leave the rest of a notebook alone."""
+    diagnosis = diagnose_sessions(sessions, record.status)
+    sections = {
+        "Loss and metrics": _curves(record.history, sessions),
+        "Where the time went": _time(sessions) + _pairs(diagnosis.details[2:]),
+        "Memory": _memory(diagnosis.facts.get("memory", {})),
+        "Plan": _pairs([*diagnosis.details[1:2], *_plan(record)]),
+        "Compiles": _compiles(sessions),
+        "Starts and restarts": _restarts(sessions),
+    }
+    style = (resources.files(__package__) / "report.css").read_text()
+    status = diagnosis.details[0][1] if diagnosis.details else record.status
+    return (
+        f'<div class="tpufit"><style>{style}</style>'
+        f'<p class="faint">{escape(name)}: {escape(status)}</p>{_verdict(diagnosis)}'
+        + "".join(f"<h2>{title}</h2>{body}" for title, body in sections.items() if body)
+        + "</div>"
+    )
+
+
+def _verdict(diagnosis: Diagnosis) -> str:
+    heading, _, reason = diagnosis.headline.partition(". ")
+    cards = [_card(finding) for finding in worst_first(diagnosis.findings)]
+    if reason:
+        cards.insert(0, f'<div class="finding healthy"><p>{escape(reason)}</p></div>')
+    return f"<h1>{escape(heading.rstrip('.'))}</h1>{''.join(cards)}"
+
+
+def _card(finding: Finding) -> str:
+    lines = "".join(f"<p>{escape(line)}</p>" for line in finding.message.splitlines())
+    advice, _, code = finding.fix.partition("\n")
+    return (
+        f'<div class="finding {finding.severity}">'
+        f"<b>{finding.severity.capitalize()}: {escape(finding.code)}</b>{lines}"
+        + (f"<p><b>Fix.</b> {escape(advice)}</p>" if advice else "")
+        + (f"<pre>{escape(code)}</pre>" if code else "")
+        + "</div>"
+    )
+
+
+def _curves(history: dict[str, list[Any]], sessions: list[Session]) -> str:
+    names = dict.fromkeys(name.removeprefix("val_") for name in history)
+    charts = []
+    for name in sorted(names, key=lambda name: name != "loss"):
+        series = {"training": history.get(name, []), "validation": history.get(f"val_{name}", [])}
+        points = {label: list(enumerate(values, 1)) for label, values in series.items()}
+        charts.append(line_chart(name, "epoch", points))
+    # A restart repeats the steps since its checkpoint.
+    by_step = {step: loss for session in sessions for step, loss in session.curve}
+    if len(by_step) > 2:
+        series_by_step = {"mean so far in the epoch": sorted(by_step.items())}
+        charts.append(line_chart("loss by step", "step", series_by_step))
+    return f'<div class="charts">{"".join(charts)}</div>' if any(charts) else ""
+
+
+def _time(sessions: list[Session]) -> str:
+    seconds = total_breakdown(sessions)
+    whole = sum(seconds.values())
+    rows = [
+        f'<tr><th scope="row">{ACTIVITIES[activity]}</th><td>{format_seconds(part)}</td>'
+        f'<td>{part / whole:.0%}</td><td class="track">'
+        f'<div class="bar {activity}" style="width: {part / whole:.1%}"></div></td></tr>'
+        for activity, part in seconds.items()
+        if whole > 0 and (part >= 0.001 * whole or activity in ("device", "input_wait"))
+    ]
+    return f"<table>{''.join(rows)}</table><br>" if rows else ""
+
+
+def _memory(memory: dict[str, int]) -> str:
+    return _pairs(
+        (text, format_bytes(memory[key])) for key, text in _MEMORY.items() if key in memory
+    )
+
+
+def _plan(record: RunRecord) -> list[tuple[str, Any]]:
+    plan = [(name.replace("_", " ").capitalize(), value) for name, value in record.plan.items()]
+    columns = (f"{name}: {c['dtype']}{list(c['shape'])}" for name, c in record.columns.items())
+    plan += [("Precision", record.precision), ("An example", ", ".join(columns))]
+    if record.classes:
+        more = f" and {len(record.classes) - 20} more" if len(record.classes) > 20 else ""
+        plan.append(("Classes", ", ".join(map(str, record.classes[:20])) + more))
+    return plan + ([("Job", record.target)] if record.target else [])
+
+
+def _compiles(sessions: list[Session]) -> str:
+    rows = [
+        (f"{compile_.step:,}", compile_.name, compile_.shapes, format_seconds(compile_.seconds))
+        for session in sessions
+        for compile_ in session.compiles
+    ]
+    if len(rows) > _MOST_COMPILES_SHOWN:
+        rows[_MOST_COMPILES_SHOWN:] = [("", f"{len(rows) - _MOST_COMPILES_SHOWN} more", "", "")]
+    return _table(("After step", "Program", "Shapes", "Took"), rows)
+
+
+def _restarts(sessions: list[Session]) -> str:
+    rows = []
+    for session, following in zip(sessions, [*sessions[1:], None], strict=False):
+        ending = "killed" if following and session.ending == "running" else session.ending
+        if following and following.first_step < session.last_step:
+            ending += f"; {session.last_step - following.first_step:,} steps were repeated"
+        rows.append(
+            (
+                time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(session.started)),
+                f"{session.first_step:,} to {session.last_step:,}",
+                f"{session.devices} x {session.device_kind}",
+                format_seconds(sum(Pace.of(session).breakdown().values())),
+                ending,
+            )
+        )
+    return _table(("Started", "Steps", "Devices", "Took", "Ending"), rows)
+
+
+def _pairs(pairs: Iterable[tuple[str, Any]]) -> str:
+    rows = [
+        f'<tr><th scope="row">{escape(label)}</th><td>{escape(str(value))}</td></tr>'
+        for label, value in pairs
+    ]
+    return f"<table>{''.join(rows)}</table>" if rows else ""
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    head = "".join(f"<th>{text}</th>" for text in header)
+    body = "".join(f"<tr>{''.join(f'<td>{escape(c)}</td>' for c in row)}</tr>" for row in rows)
+    return f"<table><tr>{head}</tr>{body}</table>" if rows else ""

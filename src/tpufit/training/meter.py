@@ -1,0 +1,228 @@
+"""Measure one call of `fit`: its phases, its compiles, its memory and its errors."""
+
+import contextlib
+import dataclasses
+import math
+import resource
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from time import perf_counter
+from typing import TYPE_CHECKING, Any, Self
+
+import jax
+
+from tpufit.console import announce, say
+from tpufit.data.arrays import ArraySource
+from tpufit.data.dataset import Dataset
+from tpufit.diagnosis.code_values import GATHERING_LAYERS
+from tpufit.diagnosis.findings import render
+from tpufit.diagnosis.logs import diagnose_log
+from tpufit.diagnosis.timings import Compile, SourceKind
+from tpufit.errors import TpufitError
+from tpufit.hardware.catalogue import generation_of
+from tpufit.program.program import Program
+from tpufit.run_record import RunRecord
+from tpufit.runtime.keras_internals import all_layers
+from tpufit.training.hosts import is_first_host
+from tpufit.training.prefetch import DeviceBatch, Prefetcher
+from tpufit.training.profiling import Profile
+from tpufit.training.run_journal import Journal
+from tpufit.training.stopwatch import Stopwatch
+
+if TYPE_CHECKING:
+    from tpufit.training.loop import Cursor
+
+_MOST_CURVE_POINTS = 400
+_LONGEST_ERROR = 20_000
+
+
+class Meter(Stopwatch):
+    """Use it in a `with` block around the whole call. Nothing is written before `begin`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._journal: Journal | None = None
+        self._profile: Profile | None = None
+        self._batches: Prefetcher | None = None
+        self._is_training = False
+        self._curve_stride = 1
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception) and not isinstance(error, TpufitError):
+            _explain(error)
+        if not self._is_training:
+            return
+        self._is_training = False
+        if self._profile:
+            self._profile.stop()
+        self.session.ending = self._record.status
+        if isinstance(error, Exception):
+            is_ours = isinstance(error, TpufitError)
+            said = str(error) if is_ours else f"{type(error).__name__}: {error}"
+            self.session.error = said[:_LONGEST_ERROR]
+            self.session.ending = "diverged" if self._record.status == "diverged" else "failed"
+        self._update()
+        self.warn(is_final=True)
+        if self._journal:
+            self._journal.write(self._cursor.history, is_final=True)
+            self._journal.announce()
+
+    def begin(
+        self,
+        program: Program,
+        run_dir: Path,
+        record: RunRecord,
+        cursor: "Cursor",
+        checkpoint_every: int | None,
+        profile: bool,
+    ) -> None:
+        """Training is about to start from `cursor`, which the loop keeps up to date."""
+        self._program, self._record, self._cursor = program, record, cursor
+        self._is_training = True
+        session, job = self.session, program.workload.job
+        session.first_step = session.last_step = cursor.step
+        session.compiles = [c._replace(step=cursor.step) for c in session.compiles]
+        session.device_kind, session.devices = jax.devices()[0].device_kind, jax.device_count()
+        session.hosts, session.checkpoint_every = jax.process_count(), checkpoint_every
+        session.source_kind, session.is_augmented = _source_kind(program), job.augment is not None
+        layers = {type(layer).__name__ for layer in all_layers(program.model)}
+        session.gathering_layers = sorted(layers & GATHERING_LAYERS)
+        if is_first_host():
+            self._journal = Journal(run_dir, record, session, cursor.history)
+            self._profile = Profile(run_dir) if profile else None
+            self._update()
+            self._journal.write(cursor.history, is_final=True)
+        self.switch("other")
+
+    @contextlib.contextmanager
+    def compiling(self, name: str, shapes: str) -> Iterator[None]:
+        """The `CompileWatcher` of a program."""
+        earlier = [c.shapes for c in self.session.compiles if c.name == name]
+        with self.phase("compile"), announce(f"Compiling the {name}"):
+            if not self.session.compiles:
+                say("  Until that ends, a busy CPU and idle devices are normal.")
+            elif earlier and shapes not in earlier:
+                say(f"  These shapes are new: {shapes}")
+            started = perf_counter()
+            yield
+            step = self._cursor.step if self._is_training else 0
+            self.session.compiles.append(Compile(name, shapes, perf_counter() - started, step))
+
+    @contextlib.contextmanager
+    def epoch(self) -> Iterator[None]:
+        """Around the steps of one epoch."""
+        if self._journal:
+            self._journal.log_epochs(self._cursor.history)
+        self._update()
+        self.begin_epoch()
+        with self.phase("steps"):
+            yield
+            self._update()
+            self.end_epoch()
+
+    @contextlib.contextmanager
+    def saving(self) -> Iterator[None]:
+        before = self.totals.checkpoint
+        with self.phase("checkpoint"):
+            yield
+        self.session.saves += 1
+        self.session.slowest_save = max(self.session.slowest_save, self.totals.checkpoint - before)
+        self._update()
+        if self._journal:
+            self._journal.write(self._cursor.history, is_final=False)
+
+    def next_batch(self, batches: Prefetcher) -> DeviceBatch:
+        if batches is not self._batches:
+            # The first batch waits for files to open and buffers to fill.
+            self._batches = batches
+            with self.phase("startup"):
+                return next(batches)
+        started = perf_counter()
+        batch = next(batches)
+        self.totals.input_wait += perf_counter() - started
+        return batch
+
+    def train(self, carried: Any, batch: DeviceBatch) -> Any:
+        """The program's train step."""
+        self.totals.step_count += 1
+        self.totals.examples += batch.rows
+        if perf_counter() < self.sample_at:
+            return self._program.train(carried, batch.arrays, batch.rows)
+        if self._profile and self.totals.step_count > 1:
+            with self.phase("other"):
+                is_tracing = self._profile.advance(carried)
+            if is_tracing:
+                return self._program.train(carried, batch.arrays, batch.rows)
+            self._profile = None
+        return self._timed_step(carried, batch)
+
+    def _timed_step(self, carried: Any, batch: DeviceBatch) -> Any:
+        train = self._program.train
+        lag = self.before_sample(carried, batch.arrays)
+        compiles, compiling, started = len(train.executables), self.totals.compile, perf_counter()
+        result = jax.block_until_ready(train(carried, batch.arrays, batch.rows))
+        seconds = perf_counter() - started - (self.totals.compile - compiling)
+        is_new = len(train.executables) != compiles
+        self.add_sample(seconds, lag, self.totals.step_count == 1 or is_new)
+        with self.phase("other"):
+            if self.totals.step_count == 1:
+                self._inspect(next(iter(train.executables.values())))
+            self._add_to_curve(result[1].get("loss"))
+            self._update()
+            self.warn(is_final=False)
+            if self._journal:
+                self._journal.write(self._cursor.history, is_final=False)
+        return result
+
+    def _update(self) -> None:
+        self.switch(self.current)
+        session, totals = self.session, self.totals
+        session.last_step = self._cursor.step
+        if self._batches:
+            totals.batches, totals.source, totals.transfer = self._batches.timing
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        session.memory["host_peak"] = peak if sys.platform == "darwin" else peak * 1024
+        device = jax.local_devices()[0].memory_stats() or {}
+        for name, key in (("device_peak", "peak_bytes_in_use"), ("device_limit", "bytes_limit")):
+            if key in device:
+                session.memory[name] = int(device[key])
+
+    def _inspect(self, executable: Any) -> None:
+        """Ask the compiler about the step. A backend or a cached program may have no answer."""
+        with contextlib.suppress(NotImplementedError, jax.errors.JaxRuntimeError):
+            if sizes := executable.memory_analysis():
+                self.session.memory["step_arguments"] = int(sizes.argument_size_in_bytes)
+                self.session.memory["step_temporaries"] = int(sizes.temp_size_in_bytes)
+            if generation_of(self.session.device_kind):
+                flops = float((executable.cost_analysis() or {}).get("flops", 0))
+                self.session.step_flops = flops if flops > 0 else None
+
+    def _add_to_curve(self, loss: Any) -> None:
+        curve, step = self.session.curve, self._cursor.step + 1
+        if loss is None or loss.shape or (curve and step < curve[-1][0] + self._curve_stride):
+            return
+        if math.isfinite(value := float(jax.device_get(loss))):
+            curve.append([step, float(f"{value:.5g}")])
+        if len(curve) > _MOST_CURVE_POINTS:
+            del curve[1::2]
+            self._curve_stride = int(curve[-1][0] - curve[0][0]) // len(curve)
+
+
+def _source_kind(program: Program) -> SourceKind:
+    source = program.workload.data
+    while hasattr(source, "parent"):
+        source = source.parent
+    if isinstance(source, Dataset):
+        return "packed"
+    return "arrays" if isinstance(source, ArraySource) else "python"
+
+
+def _explain(error: Exception) -> None:
+    """Add what tpufit knows to the traceback. The error's type and text stay as they are."""
+    if findings := diagnose_log(f"{type(error).__name__}: {error}"):
+        short = [dataclasses.replace(f, message=f.message.partition("\n")[0]) for f in findings]
+        error.add_note(f"\ntpufit recognises this error.\n{render(short)}")
