@@ -6,7 +6,10 @@ import time
 from collections.abc import Iterator
 from typing import Self, TextIO
 
-from tqdm import tqdm
+try:
+    from tqdm import tqdm
+except ImportError:  # A bundle's predict.py does without it, and prints lines.
+    tqdm = None
 
 _SECONDS_BETWEEN_LOG_LINES = 15.0
 _is_silent = False
@@ -35,7 +38,7 @@ def _stream() -> TextIO:
 def say(text: str) -> None:
     """Print a line above any bar that is showing."""
     if not _is_silent:
-        tqdm.write(text, file=_stream())
+        (tqdm.write if tqdm else print)(text, file=_stream())
         _stream().flush()
 
 
@@ -72,7 +75,7 @@ class Progress:
         self._done = self._done_at_start = done
         self._started = self._last_line = time.monotonic()
         self._bar = None
-        if not _is_silent and (in_notebook() or _stream().isatty()):
+        if tqdm and not _is_silent and (in_notebook() or _stream().isatty()):
             self._bar = tqdm(
                 desc=label,
                 total=total,

@@ -9,8 +9,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
 from tpufit.errors import TpufitError
 
 PathLike = str | os.PathLike[str]
@@ -61,14 +59,6 @@ def damaged(kind: str, path: PathLike, reason: str) -> TpufitError:
     return TpufitError(
         f"damaged-{kind}", f"{path} is damaged: {reason}.", f"Copy or make the {kind} again."
     )
-
-
-def file_checksum(path: Path) -> str:
-    digest = xxhash.xxh3_64()
-    with path.open("rb") as file:
-        while block := file.read(1 << 22):
-            digest.update(block)
-    return digest.hexdigest()
 
 
 @contextlib.contextmanager

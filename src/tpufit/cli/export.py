@@ -1,4 +1,5 @@
-from pathlib import Path
+import os
+import sys
 from typing import Annotated
 
 import typer
@@ -6,34 +7,52 @@ import typer
 import tpufit
 from tpufit.cli.reporting import JsonOption, reporting
 from tpufit.cli.targets import load_job
-from tpufit.errors import TpufitError
-from tpufit.run_record import RunRecord
+
+_COMPARISONS = {
+    "jax": "model.jax against the float32 model",
+    "onnx": "model.onnx against the float32 model",
+    "keras": "model.keras against the float32 model",
+    "trained": "the float32 model against the one trained in {precision}",
+    "onnx_trained": "model.onnx against the model trained in {precision}",
+}
 
 
 def export(
-    run: Annotated[Path, typer.Argument(help="A run directory.")],
-    bundle: Annotated[Path, typer.Argument(help="The folder to write.")],
+    run: Annotated[str, typer.Argument(help="A run directory.")],
+    bundle: Annotated[str, typer.Argument(help="The folder to write.")],
+    onnx: Annotated[
+        bool, typer.Option("--onnx", help="Add model.onnx, which runs without JAX or Keras.")
+    ] = False,
     job: Annotated[
-        str | None, typer.Option(help="file.py:job, for a model that its config cannot rebuild.")
+        str | None, typer.Option(help="file.py:job, for a model that the run cannot rebuild.")
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Write a float32 inference bundle, and check it against the trained model.
 
-    Example: `tpufit export run bundle`
+    Example: `tpufit export run bundle --onnx`
     """
     with reporting(as_json) as outcome:
-        trained_from = RunRecord.read(run).target
+        if job is None and "jax" not in sys.modules:
+            # Export needs no accelerator, and a trainer may be holding it.
+            os.environ["JAX_PLATFORMS"] = "cpu"
         export_run = tpufit.export  # Selects the backend before a script can import Keras.
-        try:
-            written = export_run(run, bundle, job=load_job(job) if job else None)
-        except TpufitError as error:
-            if error.code != "cannot-rebuild" or trained_from is None:
-                raise
-            written = export_run(run, bundle, job=load_job(trained_from))
-        outcome.fields = {"path": bundle, "files": list(written.files), "checks": written.checks}
-        differences = ", ".join(f"{name} {value:.1e}" for name, value in written.checks.items())
-        outcome.text = (
-            f"Wrote {bundle}. Largest relative differences: {differences}.\n"
-            f"Next: tpufit predict {bundle} INPUT --out submission.csv"
+        written = export_run(run, bundle, onnx=onnx, job=load_job(job) if job else None)
+        outcome.fields = {
+            "path": bundle,
+            "step": written.step,
+            "runtimes": written.runtimes,
+            "checks": written.checks,
+        }
+        lines = [
+            f"  {written.checks[name]:8.1e}  {text.format(precision=written.trained_precision)}"
+            for name, text in _COMPARISONS.items()
+            if name in written.checks
+        ]
+        outcome.text = "\n".join(
+            [
+                f"Wrote {bundle}. Largest differences, as a share of the output's scale:",
+                *lines,
+                f"Next: tpufit predict {bundle} INPUT --out submission.csv",
+            ]
         )

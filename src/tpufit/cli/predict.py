@@ -1,31 +1,51 @@
-import csv
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-import tpufit
 from tpufit.cli.reporting import JsonOption, reporting
+from tpufit.inference.option_help import HELP
 
 
 def predict(
-    bundle: Annotated[Path, typer.Argument(help="An exported bundle.")],
-    source: Annotated[Path, typer.Argument(metavar="INPUT", help="A file or a folder.")],
-    out: Annotated[Path, typer.Option(help="The CSV file to write.")] = Path("submission.csv"),
+    paths: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="BUNDLE... INPUT...",
+            help="One bundle, or several to average; then files, folders, a table or a dataset.",
+        ),
+    ],
+    out: Annotated[str, typer.Option(help=HELP["out"])] = "submission.csv",
+    sample: Annotated[str | None, typer.Option(help=HELP["sample"])] = None,
+    probabilities: Annotated[
+        bool | None, typer.Option("--probabilities/--labels", help=HELP["probabilities"])
+    ] = None,
+    threshold: Annotated[str | None, typer.Option(help=HELP["threshold"])] = None,
+    flip: Annotated[bool, typer.Option("--flip", help=HELP["flip"])] = False,
+    on_bad: Annotated[str, typer.Option(help=HELP["on_bad"])] = "stop",
+    batch_size: Annotated[int | None, typer.Option(min=1, help=HELP["batch_size"])] = None,
+    runtime: Annotated[str, typer.Option(help=HELP["runtime"])] = "auto",
+    device: Annotated[str, typer.Option(help=HELP["device"])] = "auto",
     as_json: JsonOption = False,
 ) -> None:
-    """Predict for raw files, and write each one's stem and class name.
+    """Predict for raw data and write a submission, by default with the columns id and label.
 
     Example: `tpufit predict bundle photos/ --out submission.csv`
+
+    Example: `tpufit predict fold0 fold1 test/ --sample sample_submission.csv --flip`
     """
     with reporting(as_json) as outcome:
-        predictor = tpufit.Predictor(bundle)
-        files = predictor.raw_files([source])
-        indices = predictor.predict(files).argmax(-1)
-        labels = [predictor.classes[index] if predictor.classes else index for index in indices]
-        with out.open("w", newline="") as file:
-            writer = csv.writer(file, lineterminator="\n")
-            writer.writerow(["id", "label"])
-            writer.writerows(zip(files.ids, labels, strict=True))
-        outcome.fields = {"path": out, "rows": len(labels)}
-        outcome.text = f"Wrote {len(labels):,} predictions to {out}."
+        from tpufit.inference.submission import Options, predict_to_file
+
+        options = Options(
+            out=out,
+            sample=sample,
+            probabilities=probabilities,
+            threshold=threshold,
+            flip=flip,
+            on_bad=on_bad,
+            batch_size=batch_size,
+            runtime=runtime,
+            device=device,
+        )
+        written = predict_to_file(paths, options)
+        outcome.fields, outcome.text = vars(written), str(written)

@@ -1,87 +1,138 @@
 """bundle.json: what a bundle holds."""
 
-from collections.abc import Mapping
+import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 from tpufit.data.columns import Column, columns_from_json, columns_to_json
 from tpufit.features.spec import FeatureSpec
-from tpufit.files import PathLike, damaged, file_checksum, read_manifest, write_json
-from tpufit.run_record import RunRecord
+from tpufit.files import PathLike, damaged, read_manifest, write_json
+from tpufit.inference.full_install import local_path
 
 BUNDLE_VERSION = 1
 BUNDLE_FILE = "bundle.json"
 KERAS_FILE = "model.keras"
 JAX_PROGRAM_FILE = "model.jax"
 JAX_WEIGHTS_FILE = "weights.npz"
+ONNX_FILE = "model.onnx"
+ONNX_WEIGHTS_FILE = "model.onnx.data"
+SOURCE_FILE = "tpufit.pyz"
+SCRIPT_FILE = "predict.py"
+REQUIREMENTS_FILE = "requirements.txt"
+
+# In the order of preference.
+RUNTIME_FILES = {
+    "onnx": (ONNX_FILE, ONNX_WEIGHTS_FILE),
+    "jax": (JAX_PROGRAM_FILE, JAX_WEIGHTS_FILE),
+    "keras": (KERAS_FILE,),
+}
+_CHECKED_FILES = (*(name for names in RUNTIME_FILES.values() for name in names), SOURCE_FILE)
+OWN_FILES = (*_CHECKED_FILES, BUNDLE_FILE, SCRIPT_FILE, REQUIREMENTS_FILE)
+_TASKS = ("classes", "multilabel", "regression")
 
 
-@dataclass(frozen=True)
+class Head(NamedTuple):
+    """What an output means: one of `_TASKS`, and whether it still lacks its softmax or sigmoid."""
+
+    task: str
+    logits: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
 class Bundle:
     """An exported model.
 
     Attributes:
+        outputs: A size that follows the length of the inputs is -1.
+        lengths: The least and most positions of a bucketed input; no most is None.
         checks: The largest relative difference found by each comparison that export made.
-        files: The xxh3 checksum of each file.
+        made_with: The versions of the packages that wrote it.
+        files: The SHA-256 of each file that is not meant to be edited.
     """
 
     path: Path
     inputs: dict[str, Column]
     outputs: dict[str, Column]
+    heads: dict[str, Head]
+    lengths: tuple[int, int | None]
     features: FeatureSpec | None
     classes: tuple[str, ...] | None
+    step: int
+    trained_precision: str
     checks: dict[str, float]
+    made_with: dict[str, str]
     files: dict[str, str]
 
     @classmethod
     def open(cls, path: PathLike) -> Self:
-        file = Path(path) / BUNDLE_FILE
+        folder = local_path(path, BUNDLE_FILE)
         fix = "Make one with: tpufit export RUN BUNDLE"
-        manifest = read_manifest(file, "bundle", BUNDLE_VERSION, fix)
+        manifest = read_manifest(folder / BUNDLE_FILE, "bundle", BUNDLE_VERSION, fix)
         try:
-            return cls(
-                path=Path(path),
+            least, most = manifest["lengths"]
+            bundle = cls(
+                path=folder,
                 inputs=columns_from_json(manifest["inputs"]),
                 outputs=columns_from_json(manifest["outputs"]),
-                features=manifest["features"],
-                classes=tuple(manifest["classes"] or ()) or None,
+                heads={name: Head(**head) for name, head in manifest["heads"].items()},
+                lengths=(int(least), most and int(most)),
+                features=manifest["features"] and dict(manifest["features"]),
+                classes=tuple(map(str, manifest["classes"] or ())) or None,
+                step=int(manifest["step"]),
+                trained_precision=str(manifest["trained_precision"]),
                 checks=dict(manifest["checks"]),
+                made_with=dict(manifest["made_with"]),
                 files=dict(manifest["files"]),
             )
+            bundle._check_entries()
         except (KeyError, TypeError, ValueError, AttributeError) as error:
-            raise damaged("bundle", file, f"an entry is missing or wrong ({error})") from error
+            reason = f"an entry is missing or wrong ({error})"
+            raise damaged("bundle", folder / BUNDLE_FILE, reason) from error
+        return bundle
 
     def __fspath__(self) -> str:
         return str(self.path)
 
-    def verify(self, *names: str) -> None:
+    def __repr__(self) -> str:
+        return f"<Bundle {self.path}: step {self.step}, for {', '.join(self.runtimes)}>"
+
+    @property
+    def runtimes(self) -> list[str]:
+        return [name for name, files in RUNTIME_FILES.items() if files[0] in self.files]
+
+    def require_files(self, names: Iterable[str]) -> None:
         for name in names:
-            path = self.path / name
-            if not path.is_file():
-                raise damaged("bundle", path, "it is missing")
-            if file_checksum(path) != self.files.get(name):
-                raise damaged("bundle", path, "it does not match its checksum")
+            if name in self.files and not (self.path / name).is_file():
+                raise damaged("bundle", self.path / name, "it is missing")
+
+    def verify_file(self, name: str) -> None:
+        """A file may be absent, so that one for a runtime that is not wanted can be left behind."""
+        path = self.path / name
+        if path.is_file() and _checksum(path) != self.files[name]:
+            raise damaged("bundle", path, "it does not match its checksum")
+
+    def write_manifest(self, folder: Path) -> None:
+        entries: dict[str, Any] = {"format": "tpufit-bundle", "version": BUNDLE_VERSION}
+        entries |= {name: value for name, value in vars(self).items() if name != "path"}
+        entries["inputs"], entries["outputs"] = map(columns_to_json, (self.inputs, self.outputs))
+        entries["heads"] = {name: head._asdict() for name, head in self.heads.items()}
+        write_json(folder / BUNDLE_FILE, entries)
+
+    def _check_entries(self) -> None:
+        if not self.inputs or not self.runtimes or not set(self.files) <= set(_CHECKED_FILES):
+            raise ValueError(f"inputs {list(self.inputs)}, files {list(self.files)}")
+        if not self.outputs or any(self.heads[name].task not in _TASKS for name in self.outputs):
+            raise ValueError(f"heads {self.heads}")
+        if self.features and not (self.features["kind"] and self.features["version"] >= 1):
+            raise ValueError("features")
 
 
-def write_bundle_manifest(
-    folder: Path,
-    record: RunRecord,
-    step: int,
-    inputs: Mapping[str, Column],
-    outputs: Mapping[str, Column],
-    checks: Mapping[str, float],
-) -> None:
-    manifest = {
-        "format": "tpufit-bundle",
-        "version": BUNDLE_VERSION,
-        "inputs": columns_to_json(inputs),
-        "outputs": columns_to_json(outputs),
-        "features": record.features,
-        "classes": record.classes,
-        "step": step,
-        "trained_precision": record.precision,
-        "checks": checks,
-        "files": {path.name: file_checksum(path) for path in sorted(folder.iterdir())},
-    }
-    write_json(folder / BUNDLE_FILE, manifest)
+def checksums(folder: Path) -> dict[str, str]:
+    return {name: _checksum(folder / name) for name in _CHECKED_FILES if (folder / name).exists()}
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,71 +1,72 @@
-"""`Predictor`: predictions from a bundle."""
+"""`Predictor`: predictions from a bundle, or the mean of several."""
 
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from tpufit.console import Progress
-from tpufit.data.columns import check_inputs, convert, unflatten
-from tpufit.data.opening import open_inputs
-from tpufit.data.raw_files import RawFiles
-from tpufit.data.source import BatchLayout, Source
-from tpufit.errors import TpufitError, check_count
-from tpufit.features.spec import find_examples
+from tpufit.data.columns import unflatten
+from tpufit.errors import TpufitError
+from tpufit.features.spec import gives_several_rows
 from tpufit.files import PathLike
-from tpufit.inference.bundle import JAX_PROGRAM_FILE, JAX_WEIGHTS_FILE, Bundle
+from tpufit.inference.bundle import Bundle
+from tpufit.inference.ensemble import Ensemble
+from tpufit.inference.opening import open_examples
 
 
 class Predictor:
-    """Runs an exported bundle.
+    """Runs an exported bundle, or several, whose outputs it averages.
 
     Example:
         predictor = tpufit.Predictor("bundle")
         predictor.predict(x), predictor.predict("photos/"), predictor.classes
+
+    Args:
+        runtime: "onnx", "jax" or "keras"; by default the best that is installed.
+        device: "cpu", "gpu" or "tpu", which is then required; by default the best there is.
+
+    Attributes:
+        runtime, device: What was chosen.
+        classes: The class names in the order of the outputs, or None.
     """
 
-    def __init__(self, bundle: PathLike) -> None:
-        from tpufit.inference.jax_runtime import JaxRuntime
+    def __init__(
+        self, bundle: PathLike | Sequence[PathLike], *, runtime: str = "auto", device: str = "auto"
+    ) -> None:
+        paths = [bundle] if isinstance(bundle, str | os.PathLike) else bundle
+        if not isinstance(paths, list | tuple) or not paths:
+            raise TpufitError(
+                "bad-argument", f"bundle is {bundle!r:.200}.", "Pass a folder or a list of folders."
+            )
+        self._ensemble = Ensemble([Bundle.open(path) for path in paths], runtime, device)
+        self.classes = self._ensemble.bundle.classes
+        self.runtime, self.device = self._ensemble.runtime, self._ensemble.device
 
-        self.bundle = Bundle.open(bundle)
-        self.classes = self.bundle.classes
-        self.bundle.verify(JAX_PROGRAM_FILE, JAX_WEIGHTS_FILE)
-        self._runtime = JaxRuntime(self.bundle.path)
+    def __repr__(self) -> str:
+        return f"<Predictor {self._ensemble.bundle.path}: {self.runtime} on {self.device}>"
 
-    def predict(self, inputs: Any, *, batch_size: int = 32) -> Any:
-        """The model's outputs, a row for each example of `inputs`: arrays, files or a folder."""
-        source = self.open(inputs)
-        check_inputs(source.columns, self.bundle.inputs)
-        rows = min(check_count("batch_size", batch_size), source.examples or batch_size)
-        parts = []
-        with Progress("Predicting", source.examples, "examples") as progress:
-            for batch in source.in_order(BatchLayout.whole(rows)):
-                outputs = self._runtime.run(
-                    {n: convert(n, batch.arrays[n], c.dtype) for n, c in self.bundle.inputs.items()}
-                )
-                parts.append({name: array[: batch.rows] for name, array in outputs.items()})
-                progress.advance(batch.rows)
-        whole = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-        return unflatten(whole, "outputs")
+    def predict(
+        self,
+        inputs: Any,
+        *,
+        batch_size: int | None = None,
+        flip: bool = False,
+        on_bad: str = "stop",
+    ) -> Any:
+        """The model's outputs, nested as it gives them, with a row for each example in order.
 
-    def open(self, inputs: Any) -> Source:
-        if isinstance(inputs, str | os.PathLike):
-            inputs = [inputs]
-        if isinstance(inputs, list | tuple) and inputs and isinstance(inputs[0], str | os.PathLike):
-            return self.raw_files([Path(path) for path in inputs])
-        return open_inputs(inputs)
-
-    def raw_files(self, paths: Sequence[Path]) -> RawFiles:
-        spec = self.bundle.features
-        if spec is None:
+        Args:
+            inputs: Arrays, a packed dataset, a file, a folder, a table, or a list of files or,
+                for a text model, of texts.
+            flip: Average with the prediction for the mirror image.
+            on_bad: "default" gives an unreadable example the mean of the other predictions.
+        """
+        spec = self._ensemble.bundle.features
+        if spec and gives_several_rows(spec) and isinstance(inputs, str | os.PathLike):
             raise TpufitError(
                 "bad-data",
-                f"{self.bundle.path} was trained on arrays, so it cannot read {paths[0]}.",
-                "Pass arrays.",
+                f"Each record of {inputs} is several rows to this model.",
+                f"Run: tpufit predict {self._ensemble.bundle.path} {inputs}",
             )
-        files = [example for path in paths for example in find_examples(spec, path)]
-        if not files:
-            raise TpufitError("no-examples", f"{paths[0]} holds no images.", "Check the path.")
-        return RawFiles(files, spec)
+        examples = [open_examples(inputs, group.bundle) for group in self._ensemble.groups]
+        outputs, _ = self._ensemble.predict(examples, batch_size, flip, on_bad)
+        return unflatten(outputs, "outputs")

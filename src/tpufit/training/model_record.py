@@ -1,28 +1,53 @@
 """What a run keeps so that its model can be rebuilt and checked later, without the job."""
 
+import contextlib
 import io
 import json
+import sys
 import weakref
-from collections.abc import Callable
+import zipfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import keras
 import numpy as np
+import xxhash
 
 from tpufit.data.arrays import ArraySource
 from tpufit.data.columns import Arrays, flatten, unflatten, with_roles
-from tpufit.files import write_atomically
+from tpufit.files import damaged, read_manifest, write_atomically, write_json
 from tpufit.program.program import Program
 from tpufit.run_record import MODEL_FILE, PROBE_FILE
+from tpufit.runtime.model_snapshot import inference_config, write_snapshot
 from tpufit.training.run import Run
 
+MODEL_VERSION = 1
+SNAPSHOT_FILE = "model.pickle"
+
 _PROBE_EXAMPLES = 5
+_MOST_PROBE_BYTES = 32 << 20
 _RECENT_BUILDERS = 32
 
-# For models that their config cannot rebuild, export falls back on what this process trained.
+# For a model that the run's files cannot rebuild, export falls back on what this process trained.
 builders: dict[str, Callable[..., Any]] = {}
+
+
+class Architecture(NamedTuple):
+    """model.json.
+
+    Attributes:
+        config: The Keras config, or None if the model has none.
+        snapshot: The checksum of model.pickle and the versions that can read it, or None.
+        variables: The dtype and shape of each trainable variable, then of each other one.
+        losses: The name and `from_logits` of the loss, by output: "" stands for all of them.
+    """
+
+    config: dict[str, Any] | None
+    snapshot: dict[str, str] | None
+    variables: list[list[tuple[str, list[int]]]]
+    losses: dict[str, tuple[str, bool]]
 
 
 class Probe(NamedTuple):
@@ -41,34 +66,96 @@ def remember_builder(run_id: str, model_or_builder: Any) -> None:
         del builders[next(iter(builders))]
 
 
+def snapshot_versions() -> dict[str, str]:
+    return {"python": "{}.{}".format(*sys.version_info), "keras": keras.__version__}
+
+
 def write_architecture(run_dir: Path, model: keras.Model) -> None:
+    """Describing the model runs the user's code. Whatever that raises, the model trains."""
+    config = snapshot = None
+    with contextlib.suppress(Exception):
+        config = json.loads(json.dumps(inference_config(model)))
+    content = None
+    if config is None or any(map(_is_own_code, config_entries(config))):
+        with contextlib.suppress(Exception):
+            content = write_snapshot(model)
+    if content is not None:
+        write_atomically(run_dir / SNAPSHOT_FILE, content)
+        snapshot = {"xxh3": xxhash.xxh3_64_hexdigest(content), **snapshot_versions()}
+    groups = (model.trainable_variables, model.non_trainable_variables)
+    variables = [[(str(v.dtype), list(v.shape)) for v in group] for group in groups]
+    architecture = Architecture(config, snapshot, variables, _describe_losses(model))
+    header = {"format": "tpufit-run", "version": MODEL_VERSION}
+    write_json(run_dir / MODEL_FILE, header | architecture._asdict())
+
+
+def read_architecture(run_dir: Path) -> Architecture:
+    path = run_dir / MODEL_FILE
+    entries = read_manifest(path, "run", MODEL_VERSION, "Train it for a step or more first.")
     try:
-        config = keras.saving.serialize_keras_object(model)
-        config.pop("compile_config", None)
-        text = json.dumps(config)
-    except (NotImplementedError, TypeError, ValueError):
-        return  # Such a model trains all the same, and export asks for its builder.
-    write_atomically(run_dir / MODEL_FILE, text.encode())
+        return Architecture(*(entries[name] for name in Architecture._fields))
+    except KeyError as error:
+        raise damaged("run", path, f"it has no entry {error}") from error
+
+
+def config_entries(config: Any) -> Iterator[dict[str, Any]]:
+    """Every object that a Keras config describes, at any depth."""
+    if isinstance(config, dict) and "class_name" in config:
+        yield config
+    if isinstance(config, dict | list):
+        for value in config.values() if isinstance(config, dict) else config:
+            yield from config_entries(value)
+
+
+def _is_own_code(entry: dict[str, Any]) -> bool:
+    package = str(entry.get("module", "keras")).partition(".")[0]
+    return package != "keras" or entry["class_name"] == "__lambda__"
+
+
+def _describe_losses(model: keras.Model) -> dict[str, tuple[str, bool]]:
+    def describe(loss: Any) -> tuple[str, bool]:
+        name = loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
+        return name.replace("_", "").lower(), getattr(loss, "from_logits", False) is True
+
+    loss = getattr(model, "loss", None)
+    if isinstance(loss, list | tuple):
+        return {f"#{position}": describe(each) for position, each in enumerate(loss)}
+    if not isinstance(loss, dict):
+        return {"": describe(loss)}
+    # Keras also takes a dict, by layer name, for a list of outputs.
+    positions = {name: f"#{p}" for p, name in enumerate(getattr(model, "output_names", None) or ())}
+    losses = {str(key): describe(each) for key, each in loss.items()}
+    return losses | {positions[key]: each for key, each in losses.items() if key in positions}
 
 
 def write_probe(run_dir: Path, program: Program, finished: Run | None = None) -> None:
     source = program.workload.validation or program.workload.data
-    arrays = with_roles(source.first(_PROBE_EXAMPLES), "x")
+    example_bytes = sum(
+        column.nbytes for column in with_roles(program.workload.columns, "x").values()
+    )
+    count = min(_PROBE_EXAMPLES, max(2, _MOST_PROBE_BYTES // max(1, example_bytes)))
+    arrays = with_roles(source.first(count), "x")
+    step = -1
     if finished is not None:
-        outputs = finished.predict(ArraySource(unflatten(arrays, "x")))
-        arrays |= flatten(outputs, "outputs")
-    content = io.BytesIO()
-    notes: dict[str, Any] = {
-        "step": finished.step if finished else -1,
-        "platform": jax.default_backend(),
+        # A model with its own train_step need not be able to predict.
+        with contextlib.suppress(Exception):
+            arrays |= flatten(finished.predict(ArraySource(unflatten(arrays, "x"))), "outputs")
+            step = finished.step
+    stored: dict[str, Any] = {
+        name: array.astype("float32") if array.dtype.name == "bfloat16" else array
+        for name, array in arrays.items()
     }
-    np.savez(content, **notes, **arrays)
+    content = io.BytesIO()
+    np.savez(content, step=step, platform=jax.default_backend(), **stored)
     if jax.process_index() == 0:
         write_atomically(run_dir / PROBE_FILE, content.getvalue())
 
 
 def read_probe(run_dir: Path) -> Probe:
-    with np.load(run_dir / PROBE_FILE) as stored:
-        arrays = dict(stored)
-    inputs, outputs = with_roles(arrays, "x"), with_roles(arrays, "outputs")
-    return Probe(inputs, outputs, int(arrays["step"]), str(arrays["platform"]))
+    try:
+        with (run_dir / PROBE_FILE).open("rb") as file, np.load(file) as stored:
+            arrays = dict(stored)
+        inputs, outputs = with_roles(arrays, "x"), with_roles(arrays, "outputs")
+        return Probe(inputs, outputs, int(arrays["step"]), str(arrays["platform"]))
+    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+        raise damaged("run", run_dir / PROBE_FILE, f"it cannot be read ({error})") from error

@@ -1,0 +1,175 @@
+"""Write each file of a bundle, and compare it with the float32 model and the trained one."""
+
+from pathlib import Path
+from typing import Any
+
+import jax
+import keras
+import numpy as np
+
+import tpufit
+from tpufit.data.columns import Arrays, Column, columns_from_json, convert
+from tpufit.errors import TpufitError
+from tpufit.exporting.heads import describe_heads
+from tpufit.exporting.keras_file import write_keras_file
+from tpufit.exporting.restoring import in_precision
+from tpufit.exporting.serving import Serving, explaining_forward_errors, export_program
+from tpufit.exporting.standalone import write_requirements, write_source
+from tpufit.exporting.verification import (
+    FLOAT32_TOLERANCE,
+    REDUCED_PRECISION_TOLERANCE,
+    Trial,
+    relative_difference,
+    require_within,
+    worst_difference,
+)
+from tpufit.inference.bundle import (
+    JAX_PROGRAM_FILE,
+    JAX_WEIGHTS_FILE,
+    Bundle,
+    checksums,
+)
+from tpufit.inference.jax_runtime import JaxRuntime
+from tpufit.run_record import RunRecord
+from tpufit.training.model_record import Architecture, Probe
+
+# How many times its own rounding noise a model in reduced precision may be off.
+_NOISE_ALLOWANCE = 4
+
+
+class BundleWriter:
+    """Writes the JAX program and checks it; the other files follow on request."""
+
+    def __init__(
+        self,
+        folder: Path,
+        model: keras.Model,
+        record: RunRecord,
+        probe: Probe,
+        step: int,
+        device: Any,
+    ) -> None:
+        self._folder, self._record, self._step = folder, record, step
+        inputs = _input_columns(record, probe)
+        batch = {name: convert(name, probe.inputs[name], c.dtype) for name, c in inputs.items()}
+        with explaining_forward_errors():
+            expected = Serving(model, inputs).run(batch)
+        _require_rows(batch, expected)
+        self._serving, exported = export_program(model, inputs)
+        self._trained = probe.outputs if probe.step == step else None
+        self._checks: dict[str, float] = {}
+        if self._trained:
+            self._checks["trained"] = self._compare_with_training(batch, expected, probe)
+        self._probed = Trial(batch, expected, expected)
+        self._trials = self._make_trials([name for name, c in inputs.items() if c.bucketed])
+        kinds = jax.tree.unflatten(exported.out_tree, exported.out_avals)
+        self._outputs = {name: _output_column(kind) for name, kind in kinds.items()}
+        (folder / JAX_PROGRAM_FILE).write_bytes(exported.serialize())
+        np.savez(folder / JAX_WEIGHTS_FILE, *self._serving.weights())
+        trials = [self._trials[0].rows(1), *self._trials]
+        results = map(JaxRuntime(folder, device).run, (trial.inputs for trial in trials))
+        self._checks["jax"] = require_within(
+            FLOAT32_TOLERANCE,
+            worst_difference(results, trials),
+            "The exported program differs from the float32 model",
+        )
+        write_source(folder)
+
+    def add_onnx(self) -> str | None:
+        """Return why there is no ONNX file, if there is none."""
+        from tpufit.exporting.onnx_file import NoOnnx, write_onnx_file
+
+        first = self._trials[0]
+        sizes = (1, len(next(iter(first.inputs.values()))) + 2)
+        trials = [*self._trials, *map(first.rows, sizes)]
+        try:
+            self._checks["onnx"], outputs = write_onnx_file(self._folder, self._serving, trials)
+        except NoOnnx as error:
+            return str(error)
+        if self._trained and first is self._probed:
+            self._checks["onnx_trained"] = relative_difference(outputs, self._trained)
+        return None
+
+    def finish(self, architecture: Architecture) -> Bundle:
+        first, record = self._trials[0], self._record
+        difference = write_keras_file(self._folder, self._serving, architecture.config, first)
+        if difference is not None:
+            self._checks["keras"] = difference
+        write_requirements(self._folder, record.features)
+        bundle = Bundle(
+            path=self._folder,
+            inputs=dict(self._serving.inputs),
+            outputs=self._outputs,
+            heads=describe_heads(record, architecture.losses, first.expected),
+            lengths=self._serving.lengths,
+            features=record.features,
+            classes=tuple(record.classes) if record.classes else None,
+            step=self._step,
+            trained_precision=record.precision,
+            checks=self._checks,
+            made_with={p.__name__: p.__version__ for p in (tpufit, jax, keras)},
+            files=checksums(self._folder),
+        )
+        bundle.write_manifest(self._folder)
+        return bundle
+
+    def _compare_with_training(self, batch: Arrays, expected: Arrays, probe: Probe) -> float:
+        difference, tolerance = relative_difference(expected, probe.outputs), FLOAT32_TOLERANCE
+        if self._record.precision != "float32" or probe.platform != "cpu":
+            tolerance = REDUCED_PRECISION_TOLERANCE
+            if difference > tolerance:
+                # A deep or sharp model can move that far by rounding alone, so measure it.
+                with in_precision(self._serving.model, "mixed_bfloat16", ("float32",)):
+                    noise = relative_difference(self._serving.run(batch), expected)
+                tolerance = max(tolerance, _NOISE_ALLOWANCE * noise)
+        what = "The restored model differs from what the trained model predicted"
+        return require_within(tolerance, difference, what)
+
+    def _make_trials(self, bucketed: list[str]) -> list[Trial]:
+        """The probe, and where the length may vary, the probe at another length."""
+        serving, probed = self._serving, self._probed
+        least, most = serving.lengths
+
+        def at_lengths(length_of: Any) -> Trial:
+            batch = dict(probed.inputs)
+            for name in bucketed:
+                positions = np.arange(length_of(name, batch[name].shape[1]))
+                batch[name] = batch[name][:, positions % batch[name].shape[1]]
+            if all(batch[name].shape == probed.inputs[name].shape for name in bucketed):
+                return probed
+            expected = serving.run(batch)
+            return Trial(batch, expected, expected)
+
+        if not any(column.bucketed for column in serving.inputs.values()):
+            return [at_lengths(lambda name, _: serving.inputs[name].shape[0])]
+        return [
+            at_lengths(lambda _, length: min(max(length, least), most or length + least)),
+            at_lengths(lambda _, length: max(least, length - 3) if length > least else least + 1),
+        ]
+
+
+def _input_columns(record: RunRecord, probe: Probe) -> dict[str, Column]:
+    """The probe is validation data where there is any, whose size an augmentation may change."""
+    trained = columns_from_json(record.columns)
+    columns = {}
+    for name, array in probe.inputs.items():
+        column = trained[name].on_device()
+        shape = column.shape if column.bucketed else array.shape[1:]
+        dtype = "float32" if column.dtype == "bfloat16" else column.dtype
+        columns[name] = Column(shape, dtype, column.bucketed)
+    return columns
+
+
+def _output_column(kind: Any) -> Column:
+    return Column(tuple(n if isinstance(n, int) else -1 for n in kind.shape[1:]), kind.dtype.name)
+
+
+def _require_rows(batch: Arrays, outputs: Arrays) -> None:
+    rows = len(next(iter(batch.values())))
+    for name, output in outputs.items():
+        if output.shape[:1] != (rows,):
+            raise TpufitError(
+                "bad-model",
+                f"For {rows} examples, {name} has the shape {list(output.shape)}.",
+                "Let every output have one row for each example.",
+            )

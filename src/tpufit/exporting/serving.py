@@ -1,0 +1,135 @@
+"""The model as a pure function of weights and named inputs, at any batch size."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.export
+import keras
+import numpy as np
+
+from tpufit.console import say
+from tpufit.data.columns import Arrays, Column, flatten
+from tpufit.errors import EXIT_NEGATIVE_VERDICT, TpufitError
+from tpufit.inference.runtimes import first_line
+from tpufit.program.evaluation_steps import predict
+from tpufit.runtime.model_snapshot import REDUCED_PRECISIONS
+
+_PLATFORMS = ("cpu", "cuda", "tpu")
+# Convolutions and pooling need a sequence to be as long as their windows.
+_LEAST_LENGTHS = (1, 8, 32)
+
+
+@dataclasses.dataclass(frozen=True)
+class Serving:
+    """Attributes:
+    lengths: The least and most positions of a bucketed input; no most is None.
+    row_by_row: The model's code needs a known batch size, so it is mapped over batches of 1.
+    """
+
+    model: keras.Model
+    inputs: Mapping[str, Column]
+    lengths: tuple[int, int | None] = (1, None)
+    one_length: bool = False
+    row_by_row: bool = False
+
+    def weights(self) -> list[np.ndarray]:
+        variables = self.model.trainable_variables + self.model.non_trainable_variables
+        return [_widened(np.asarray(variable.value)) for variable in variables]
+
+    def __call__(self, weights: list[Any], batch: dict[str, Any]) -> dict[str, Any]:
+        if not self.row_by_row:
+            return self._forward(weights, batch)
+        rows = jax.vmap(lambda row: self._forward(weights, row))(
+            {name: array[:, None] for name, array in batch.items()}
+        )
+        return {name: array.squeeze(1) for name, array in rows.items()}
+
+    def run(self, batch: Arrays) -> Arrays:
+        # A new function each time, since JAX must not reuse a trace in another precision.
+        outputs = jax.jit(lambda weights, batch: self._forward(weights, batch))(
+            self.weights(), batch
+        )
+        return {name: np.asarray(array) for name, array in outputs.items()}
+
+    def symbolic_inputs(self) -> dict[str, jax.ShapeDtypeStruct]:
+        bucketed = sorted(name for name, column in self.inputs.items() if column.bucketed)
+        symbols = {
+            name: "length" if self.one_length or len(bucketed) == 1 else f"length{number}"
+            for number, name in enumerate(bucketed)
+        }
+        least, most = self.lengths
+        limits = [f"{symbol} >= {least}" for symbol in set(symbols.values()) if least > 1]
+        limits += [f"{symbol} <= {most}" for symbol in set(symbols.values()) if most]
+        scope = jax.export.SymbolicScope(limits)
+        shapes = {}
+        for name, column in self.inputs.items():
+            sizes = [symbols[name], *column.shape[1:]] if column.bucketed else column.shape
+            shape = jax.export.symbolic_shape(",".join(map(str, ["batch", *sizes])), scope=scope)
+            shapes[name] = jax.ShapeDtypeStruct(shape, column.dtype)
+        return shapes
+
+    def _forward(self, weights: list[Any], batch: dict[str, Any]) -> dict[str, Any]:
+        trainable = len(self.model.trainable_variables)
+        # Accelerators would otherwise multiply float32 matrices in fewer bits.
+        with jax.default_matmul_precision("highest"):
+            outputs = predict(self.model, (weights[:trainable], weights[trainable:]), batch)
+        return {name: _widened(array) for name, array in flatten(outputs, "outputs").items()}
+
+
+def export_program(model: keras.Model, inputs: Mapping[str, Column]) -> tuple[Serving, Any]:
+    """The most general way in which the model traces, and its program for CPU, CUDA and TPU.
+
+    Weights are arguments: as constants they would slow every compile and cap the model at 2 GB.
+    """
+    first_error = None
+    for serving in _ways_to_serve(model, inputs):
+        try:
+            exporter = jax.export.export(jax.jit(serving.__call__), platforms=_PLATFORMS)
+            exported = exporter(serving.weights(), serving.symbolic_inputs())
+        except Exception as error:  # Tracing runs the user's layers, which may raise anything.
+            first_error = first_error or error
+            continue
+        if serving.inputs != inputs:
+            say(f"The model needs a known length, so the bundle takes {_describe(serving.inputs)}.")
+        return serving, exported
+    raise TpufitError(
+        "export-platform",
+        f"The model cannot be exported for CPU, CUDA and TPU: {str(first_error).strip()[:600]}",
+        "Use only keras.ops or jax.numpy in custom layers, with no callbacks to Python.",
+        EXIT_NEGATIVE_VERDICT,
+    ) from first_error
+
+
+@contextlib.contextmanager
+def explaining_forward_errors() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # The user's layers may raise anything.
+        raise TpufitError(
+            "bad-model",
+            f"The model cannot predict: {first_line(error)}",
+            "Give it a call method that takes the inputs of the training data.",
+        ) from error
+
+
+def _ways_to_serve(model: keras.Model, inputs: Mapping[str, Column]) -> Iterator[Serving]:
+    lengths = [column.shape[0] for column in inputs.values() if column.bucketed]
+    for row_by_row in (False, True) if lengths else ():
+        for most in (None, max(lengths)):
+            for least in (least for least in _LEAST_LENGTHS if least <= min(lengths)):
+                for one_length in (False, True) if len(lengths) > 1 else (False,):
+                    yield Serving(model, inputs, (least, most), one_length, row_by_row)
+    fixed = {name: Column(column.shape, column.dtype) for name, column in inputs.items()}
+    yield Serving(model, fixed)
+    yield Serving(model, fixed, row_by_row=True)
+
+
+def _describe(inputs: Mapping[str, Column]) -> str:
+    return ", ".join(map(str, inputs.values()))
+
+
+def _widened(array: Any) -> Any:
+    return array.astype("float32") if array.dtype.name in REDUCED_PRECISIONS else array

@@ -1,0 +1,171 @@
+"""The examples to predict for, as a stream of batches: arrays, raw files or a data source."""
+
+import abc
+import collections
+import contextlib
+import multiprocessing
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tpufit.data.columns import Arrays, Column
+from tpufit.errors import TpufitError
+from tpufit.features.bad_files import BAD_FILE, bad_file
+from tpufit.features.kinds import kind_module
+from tpufit.features.spec import Example, FeatureSpec, extract, holds_the_gil
+from tpufit.inference.runtimes import usable_cores
+
+_MOST_DECODERS = 16
+_MOST_BYTES_AHEAD = 512 << 20
+_BYTES_A_TASK = 1 << 18
+_MOST_EXAMPLES_A_TASK = 16
+_FEWEST_EXAMPLES_FOR_PROCESSES = 8
+
+
+class Unreadable(NamedTuple):
+    """An example that has no row in any batch. `position` counts from the first example."""
+
+    position: int
+    error: TpufitError
+
+
+class Examples(abc.ABC):
+    """Attributes:
+    ids: A name for each example; None where they have only their order.
+    count: None if only reading them all would tell.
+    """
+
+    ids: Sequence[str] | None = None
+    count: int | None
+
+    @abc.abstractmethod
+    def batches(self, size: int) -> Iterator[Arrays | Unreadable]:
+        """The examples in order. A batch is valid until the next is asked for."""
+
+    @abc.abstractmethod
+    def subset(self, positions: Sequence[int]) -> "Examples": ...
+
+
+class ArrayExamples(Examples):
+    def __init__(
+        self, arrays: Arrays, ids: Sequence[str] | None = None, rows: np.ndarray | None = None
+    ) -> None:
+        self._arrays, self.ids, self._rows = arrays, ids, rows
+        lengths = {name: len(array) for name, array in arrays.items()}
+        if len(set(lengths.values())) != 1:
+            raise TpufitError(
+                "bad-data",
+                f"The arrays have these numbers of rows: {lengths}.",
+                "Give every input one row for each example.",
+            )
+        self.count: int = max(lengths.values()) if rows is None else len(rows)
+
+    def batches(self, size: int) -> Iterator[Arrays]:
+        for start in range(0, self.count, size):
+            part = slice(start, start + size)
+            rows = part if self._rows is None else self._rows[part]
+            yield {name: array[rows] for name, array in self._arrays.items()}
+
+    def subset(self, positions: Sequence[int]) -> "ArrayExamples":
+        rows = np.asarray(positions, int) if self._rows is None else self._rows[list(positions)]
+        return ArrayExamples(self._arrays, self.ids and [self.ids[p] for p in positions], rows)
+
+
+class SourceExamples(Examples):
+    """A packed dataset, or any other `tpufit.data.source.Source`."""
+
+    def __init__(self, source: Any) -> None:
+        self._source, self.count, self.ids = source, source.examples, getattr(source, "ids", None)
+
+    def batches(self, size: int) -> Iterator[Arrays]:
+        from tpufit.data.source import BatchLayout
+
+        for batch in self._source.in_order(BatchLayout.whole(min(size, self.count or size))):
+            yield {name: array[: batch.rows] for name, array in batch.arrays.items()}
+
+    def subset(self, positions: Sequence[int]) -> "SourceExamples":
+        return SourceExamples(self._source.subset(positions))
+
+
+class RawExamples(Examples):
+    """Raw examples, decoded ahead of the model by several threads or processes.
+
+    Processes are for the command line alone: starting one runs the caller's script again.
+    """
+
+    def __init__(
+        self, examples: Sequence[Example], spec: FeatureSpec, column: Column, in_processes: bool
+    ) -> None:
+        self._examples, self._spec, self._column = examples, spec, column
+        self._in_processes = in_processes
+        self.ids = [example.id for example in examples]
+        self.count: int = len(examples)
+
+    def subset(self, positions: Sequence[int]) -> "RawExamples":
+        chosen = [self._examples[position] for position in positions]
+        return RawExamples(chosen, self._spec, self._column, self._in_processes)
+
+    def batches(self, size: int) -> Iterator[Arrays | Unreadable]:
+        rows: list[np.ndarray] = []
+        with contextlib.closing(self._decoded(size)) as decoded:
+            for position, row in enumerate(decoded):
+                if isinstance(row, TpufitError):
+                    yield Unreadable(position, row)
+                    continue
+                if rows and (len(rows) == size or row.shape != rows[0].shape):
+                    yield {"x": np.stack(rows)}
+                    rows = []
+                rows.append(row)
+        if rows:
+            yield {"x": np.stack(rows)}
+
+    def _decoded(self, batch_size: int) -> Any:
+        workers = min(usable_cores(), _MOST_DECODERS)
+        example_bytes = max(1, self._column.nbytes)
+        step = max(1, min(_MOST_EXAMPLES_A_TASK, _BYTES_A_TASK // example_bytes))
+        # Enough to go on decoding while the model has a batch.
+        ahead = min(2 * batch_size, _MOST_BYTES_AHEAD // example_bytes) // step + 2 * workers
+        waiting: collections.deque[Future[Any]] = collections.deque()
+        pool = self._pool(workers)
+        try:
+            for start in range(0, self.count, step):
+                raws = [example.raw for example in self._examples[start : start + step]]
+                waiting.append(pool.submit(_decode, self._spec, self._column, raws))
+                if len(waiting) > ahead:
+                    yield from waiting.popleft().result()
+            while waiting:
+                yield from waiting.popleft().result()
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _pool(self, workers: int) -> Executor:
+        slow = sum(holds_the_gil(example.raw) for example in self._examples)
+        if self._in_processes and workers > 1 and slow >= _FEWEST_EXAMPLES_FOR_PROCESSES:
+            return ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"))
+        return ThreadPoolExecutor(workers, thread_name_prefix="tpufit-decode")
+
+
+def _decode(spec: FeatureSpec, column: Column, raws: list[Any]) -> list[np.ndarray | TpufitError]:
+    if extract_many := getattr(kind_module(spec["kind"]), "extract_many", None):
+        # One by one, below, tells which example is to blame.
+        with contextlib.suppress(TpufitError):
+            return list(extract_many(spec, raws)["x"])
+    return [_decode_one(spec, column, raw) for raw in raws]
+
+
+def _decode_one(spec: FeatureSpec, column: Column, raw: Any) -> np.ndarray | TpufitError:
+    try:
+        row = extract(spec, raw)["x"]
+    except TpufitError as error:
+        if error.code != BAD_FILE:
+            raise
+        return error
+    if Column(row.shape, column.dtype, column.bucketed).declared_shape != column.declared_shape:
+        return bad_file(
+            raw,
+            f"it has the shape {list(row.shape)}, and the model takes {list(column.shape)}",
+            "Resize it, or pack with --size so that the bundle resizes by itself.",
+        )
+    return row

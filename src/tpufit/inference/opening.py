@@ -1,0 +1,128 @@
+"""Turn whatever a user passes as inputs into `Examples`."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tpufit.data.columns import Column, check_inputs, flatten, with_roles
+from tpufit.errors import TpufitError
+from tpufit.features.spec import Example, FeatureSpec, find_examples
+from tpufit.inference.array_inputs import open_array_files
+from tpufit.inference.bundle import Bundle
+from tpufit.inference.examples import ArrayExamples, Examples, RawExamples, SourceExamples
+from tpufit.inference.full_install import local_path, needing_tpufit
+
+_DATASET_FILE = "dataset.json"
+# The entries of a feature spec that change what the model is given.
+_PREPROCESSING = ("kind", "size", "window", "channels", "frames", "length", "tokenizer_json")
+
+
+def open_examples(inputs: Any, bundle: Bundle, *, in_processes: bool = False) -> Examples:
+    if hasattr(inputs, "in_order"):
+        return _open_source(inputs, bundle)
+    if isinstance(inputs, str | os.PathLike):
+        return _open_paths([inputs], bundle, in_processes)
+    if _are_texts(inputs, bundle.features):
+        assert bundle.features is not None
+        texts = [Example(str(row), text) for row, text in enumerate(inputs)]
+        return RawExamples(texts, bundle.features, bundle.inputs["x"], in_processes)
+    if isinstance(inputs, list | tuple) and inputs and isinstance(inputs[0], str | os.PathLike):
+        return _open_paths(inputs, bundle, in_processes)
+    if isinstance(inputs, list | tuple | Mapping) or hasattr(inputs, "__array__"):
+        return _open_arrays(inputs, bundle)
+    with needing_tpufit(f"Reading a {type(inputs).__name__}"):
+        from tpufit.data.opening import open_inputs
+    return _open_source(open_inputs(inputs), bundle)
+
+
+def _are_texts(inputs: Any, spec: FeatureSpec | None) -> bool:
+    """For a text model, strings are texts unless all name files. A lone string is a path."""
+    is_series = isinstance(inputs, list | tuple) or getattr(inputs, "ndim", None) == 1
+    if spec is None or spec["kind"] != "text" or not is_series or not len(inputs):
+        return False
+    if all(isinstance(item, tuple) and isinstance(item[0], str) for item in inputs):
+        return True
+    # Unlike Path.exists, this one takes a string that is too long to be a path.
+    exists = os.path.exists
+    return all(isinstance(item, str) for item in inputs) and not all(map(exists, inputs))
+
+
+def _open_arrays(inputs: Any, bundle: Bundle) -> Examples:
+    wanted = list(bundle.inputs)
+    if isinstance(inputs, Mapping) and "x" in inputs and not set(inputs) - {"x", "y"}:
+        inputs = inputs if "x/x" in wanted else inputs["x"]
+    # For a model of one input, a list holds one example after another.
+    is_one = wanted == ["x"] and isinstance(inputs, list)
+    arrays = {}
+    for name, leaf in ({"x": inputs} if is_one else flatten(inputs, "x")).items():
+        fix = "Pass numbers of one shape, with the examples along the first axis."
+        try:
+            arrays[name] = array = np.asarray(leaf)
+        except (ValueError, TypeError) as error:
+            raise TpufitError("bad-data", f"{name} is not an array: {error}", fix) from error
+        if array.ndim == 0 or not (array.dtype.kind in "biuf" or array.dtype.name == "bfloat16"):
+            seen = f"{name} has the dtype {array.dtype} and the shape {array.shape}."
+            raise TpufitError("bad-data", seen, fix)
+    if (
+        is_one
+        and arrays["x"].shape[0] == 1
+        and arrays["x"].ndim == len(bundle.inputs["x"].shape) + 2
+    ):
+        arrays["x"] = arrays["x"][0]  # Keras also takes [x] for x.
+    check_inputs({name: Column.of_batch(array) for name, array in arrays.items()}, bundle.inputs)
+    return ArrayExamples(arrays)
+
+
+def _open_paths(given: Sequence[Any], bundle: Bundle, in_processes: bool) -> Examples:
+    paths = [local_path(path) for path in given]
+    if len(paths) == 1 and _is_dataset(paths[0]):
+        with needing_tpufit(f"Reading the packed dataset {paths[0]}"):
+            from tpufit.data.dataset import Dataset
+        return _open_source(Dataset(paths[0]), bundle)
+    spec = bundle.features
+    if spec is None or spec["kind"] == "array":
+        return open_array_files(paths, bundle)
+    examples: list[Example] = []
+    for path in paths:
+        if not (found := find_examples(spec, path)):
+            raise TpufitError(
+                "no-examples",
+                f"{path} holds nothing of the kind that the model reads ({spec['kind']}).",
+                "Check the path.",
+            )
+        if examples and not isinstance(found[0].raw, Path) and _are_row_numbers(found):
+            found = [Example(str(len(examples) + row), e.raw) for row, e in enumerate(found)]
+        examples += found
+    return RawExamples(examples, spec, bundle.inputs["x"], in_processes)
+
+
+def _are_row_numbers(examples: Sequence[Example]) -> bool:
+    return all(example.id == str(row) for row, example in enumerate(examples))
+
+
+def _is_dataset(path: Path) -> bool:
+    """Raw medical data often comes with a dataset.json of its own."""
+    manifest = path / _DATASET_FILE
+    return manifest.is_file() and b'"tpufit-dataset"' in manifest.read_bytes()
+
+
+def _open_source(source: Any, bundle: Bundle) -> Examples:
+    ours, theirs = bundle.features, source.features
+    if ours and theirs:
+        if ours.get("size") and any(c.is_ragged for c in with_roles(source.columns, "x").values()):
+            source = source.resized(ours["size"])
+            theirs = source.features
+        for key in _PREPROCESSING:
+            # With no size, the shapes are compared below.
+            if ours.get(key) != theirs.get(key) and (key != "size" or (ours[key] and theirs[key])):
+                raise TpufitError(
+                    "input-mismatch",
+                    f"The dataset was packed with the {key} {theirs.get(key)!r:.80}, "
+                    f"and the model's data with {ours.get(key)!r:.80}.",
+                    "Pass the raw data, which the bundle prepares by itself.",
+                )
+    check_inputs(source.columns, bundle.inputs)
+    return SourceExamples(source)

@@ -1,0 +1,180 @@
+"""Follow a competition's sample submission: which rows, in which order, with which columns."""
+
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from tpufit.console import say
+from tpufit.errors import TpufitError
+from tpufit.features.column_names import ID_NAMES, LABEL_NAMES, plain_name
+from tpufit.features.listing import without_suffix
+from tpufit.features.tables import read_table
+from tpufit.inference.bundle import Bundle
+from tpufit.inference.table_columns import TableColumn, Target, default_columns
+
+_WHOLE_NUMBER = re.compile(r"0*(\d+?)(\.0*)?")
+_NUMBER = re.compile(r"[-+]?[\d.,]+([eE][-+]?\d+)?")
+_FRACTION = re.compile(r"0?[.,]\d*[1-9]\d*|\d([.,]\d+)?[eE]-\d+")
+
+
+def _as_path(name: str) -> str:
+    return without_suffix(name.replace("\\", "/").removeprefix("./"))
+
+
+def _as_stem(name: str) -> str:
+    return _as_path(name).rpartition("/")[2]
+
+
+def _as_number(name: str) -> str:
+    """A spreadsheet turns 00012 into 12."""
+    match = _WHOLE_NUMBER.fullmatch(_as_stem(name))
+    return match[1] if match else _as_stem(name)
+
+
+# Ways for an id of the sample to name an example, strictest first.
+_SPELLINGS: tuple[Callable[[str], str], ...] = (str, _as_path, _as_stem, _as_number)
+
+
+class Sample:
+    def __init__(self, path: Path, bundle: Bundle) -> None:
+        spec = bundle.features or {}
+        self._own_titles = [*spec.get("targets", ()), *LABEL_NAMES]
+        id_titles = [*filter(None, [spec.get("id_column")]), *ID_NAMES]
+        known = [*id_titles, *self._own_titles, *(bundle.classes or ()), "PredictionString"]
+        self.table = table = read_table(path, header_names=known)
+        if not table.has_header or len(table.header) < 2 or not table.rows:
+            raise TpufitError(
+                "bad-table",
+                f"{path} has {len(table.rows):,} rows and "
+                + (f"the columns {table.header}." if table.has_header else "no header."),
+                "A sample submission has a header, a column of ids and one or more to predict.",
+            )
+        titled = [c for c in table.find(id_titles) if table.header[c] not in (bundle.classes or ())]
+        self.id_column = next(iter(titled), 0)
+        self.ids = table.values(self.id_column)
+
+    def find_rows(self, ids: Sequence[str] | None, count: int, are_rows: bool) -> list[int | None]:
+        """For each row of the sample, the position of its example, or None if there is none."""
+        numbers = [str(position) for position in range(count)]
+        found = _match(self.ids, numbers if ids is None else ids, self.table.path)
+        # Rows of a text table with no id column come numbered from 0.
+        is_nameless = ids is None or (are_rows and list(ids) == numbers)
+        if None in found and len(self.ids) == count and is_nameless:
+            say(f"The examples have no ids, so they fill the rows of {self.table.path} in order.")
+            return list(range(count))
+        return found
+
+    def find_columns(
+        self, targets: Sequence[Target], probabilities: bool | None
+    ) -> dict[int, TableColumn]:
+        """What to write in each column. Any other column but the ids keeps the sample's cells."""
+        free = [c for c in range(len(self.table.header)) if c != self.id_column]
+        found = self._by_title(free, default_columns(targets, probabilities=True))
+        if found is None and len(targets) > 1:
+            found = self._by_title(free, default_columns(targets, probabilities=False))
+        if found is None and len(targets) == 1:
+            found = self._single_column(free, targets[0], probabilities)
+            if found is not None:
+                return found
+        if found is None:
+            found = self._by_position(free, targets)
+        if probabilities is False:
+            for position, column in found.items():
+                if column.holds == "number" and column.target.head.task != "regression":
+                    found[position] = column._replace(holds="yes or no")
+        return found
+
+    def _by_title(
+        self, free: list[int], wanted: list[TableColumn]
+    ) -> dict[int, TableColumn] | None:
+        for spelling in (str, plain_name):
+            titles = {spelling(self.table.header[c]): c for c in free}
+            found = {
+                titles[t]: column for column in wanted if (t := spelling(column.title)) in titles
+            }
+            # A competition may score only some of the labels or targets.
+            is_subset = len(found) == len(free) and wanted[0].target.head.task != "classes"
+            if len(found) == len(wanted) or is_subset:
+                return found
+        return None
+
+    def _single_column(
+        self, free: list[int], target: Target, probabilities: bool | None
+    ) -> dict[int, TableColumn] | None:
+        if len(free) > 1:
+            free = [c for c in self.table.find(self._own_titles) if c in free][:1]
+        if len(free) != 1 or (target.head.task == "regression" and len(target.names) > 1):
+            return None
+        (position,), title = free, self.table.header[free[0]]
+        if target.head.task == "regression":
+            return {position: TableColumn(title, target, "number")}
+        cells = self.table.values(position)
+        named = [e for e, name in enumerate(target.names) if plain_name(name) == plain_name(title)]
+        if probabilities is None:
+            probabilities = bool(named) or (
+                target.is_binary and any(map(_FRACTION.fullmatch, cells))
+            )
+        if probabilities and not (target.is_binary or named):
+            raise TpufitError(
+                "bad-argument",
+                f"{self.table.path} has the one column {title!r} for {len(target.names)} classes.",
+                "Leave out --probabilities, or --sample.",
+            )
+        if probabilities or named:
+            entry = named[0] if named else 1
+            holds = "number" if probabilities else "yes or no"
+            what = "the probability of" if probabilities else "1 for"
+            say(f"The column {title} holds {what} the class {target.names[entry]}.")
+            return {position: TableColumn(title, target, holds, entry)}
+        if all(map(_NUMBER.fullmatch, cells)) and not all(map(_NUMBER.fullmatch, target.names)):
+            say(
+                f"Warning: the column {title} of {self.table.path} holds numbers, and gets class "
+                f"names such as {target.names[0]!r}."
+                + " Pass --probabilities if it is scored on those."
+                * target.is_binary
+            )
+        return {position: TableColumn(title, target, "label")}
+
+    def _by_position(self, free: list[int], targets: Sequence[Target]) -> dict[int, TableColumn]:
+        """Only where the model has no names that the order could contradict."""
+        titles = [self.table.header[c] for c in free]
+        is_nameless = all(name.isdecimal() for target in targets for name in target.names)
+        for wanted in (default_columns(targets, True), default_columns(targets, False)):
+            if len(wanted) == len(free) and is_nameless:
+                numbered = [re.findall(r"\d+", title)[-1:] for title in titles]
+                if len(targets) == 1 and all(numbered):
+                    # Class_1, Class_10, Class_2 are in the order of their numbers.
+                    order = sorted(range(len(free)), key=lambda c: int(numbered[c][0]))
+                    free = [free[c] for c in order]
+                    wanted = sorted(wanted, key=lambda c: int(c.target.names[c.entry]))
+                titles = [self.table.header[c] for c in free]
+                say(f"The model's outputs fill the columns {titles!s:.200} in order.")
+                return dict(zip(free, wanted, strict=True))
+        predicted = [column.title for column in default_columns(targets, True)]
+        raise TpufitError(
+            "bad-table",
+            f"{self.table.path} has the columns {titles!s:.300}; "
+            f"the model predicts {predicted!s:.300}.",
+            "Check that the sample belongs to this model, or rename the classes in bundle.json.",
+        )
+
+
+def _match(wanted: Sequence[str], ids: Sequence[str], sample: Path) -> list[int | None]:
+    found: list[int | None] = [None] * len(wanted)
+    for spelling in _SPELLINGS:
+        if None not in found:
+            break
+        positions: dict[str, list[int]] = {}
+        for position, name in enumerate(ids):
+            positions.setdefault(spelling(name), []).append(position)
+        for row, name in enumerate(wanted):
+            if found[row] is None and (matches := positions.get(spelling(name))):
+                if len(matches) > 1:
+                    raise TpufitError(
+                        "bad-table",
+                        f"The id {name!r} of {sample} fits {len(matches)} examples: "
+                        f"{[ids[position] for position in matches]!s:.200}.",
+                        "Pass only the test data, with one example for each id.",
+                    )
+                found[row] = matches[0]
+    return found

@@ -1,0 +1,62 @@
+"""The command line of a bundle's predict.py, where Typer is not to be had."""
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from tpufit.errors import TpufitError
+from tpufit.inference.bundle import REQUIREMENTS_FILE
+from tpufit.inference.option_help import HELP
+from tpufit.inference.submission import Options, Written, predict_to_file
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description="Predict with this bundle, offline.",
+        epilog="Example: python predict.py test/ --sample sample_submission.csv",
+        argument_default=argparse.SUPPRESS,
+    )
+    parser.add_argument(
+        "paths",
+        nargs="+",
+        metavar="INPUT",
+        help="Files, folders or a table. Other bundles to average with go first.",
+    )
+    for name in ("out", "sample", "threshold", "on_bad", "runtime", "device"):
+        parser.add_argument(f"--{name.replace('_', '-')}", help=HELP[name])
+    parser.add_argument("--probabilities", action="store_true", help=HELP["probabilities"])
+    parser.add_argument("--labels", dest="probabilities", action="store_false")
+    parser.add_argument("--flip", action="store_true", help=HELP["flip"])
+    parser.add_argument("--batch-size", type=int, help=HELP["batch_size"])
+    parser.add_argument("--json", action="store_true", help="Print one JSON object on stdout.")
+    return parser
+
+
+def main(bundle: Path, arguments: Sequence[str] | None = None) -> int:
+    options = vars(build_parser().parse_intermixed_args(arguments))
+    paths, as_json = options.pop("paths"), options.pop("json", False)
+    try:
+        written = _predict(bundle, paths, Options(**options))
+    except TpufitError as error:
+        print(f"Error ({error.code}): {error}", file=sys.stderr)
+        if as_json:
+            print(json.dumps({"error": error.to_json()}))
+        return error.exit_code
+    print(json.dumps(vars(written)) if as_json else written)
+    return 0
+
+
+def _predict(bundle: Path, paths: Sequence[str], options: Options) -> Written:
+    try:
+        return predict_to_file([bundle, *paths], options)
+    except OSError as error:
+        fix = "Check the path, its permissions and the free disk space."
+        raise TpufitError("file-error", str(error), fix) from error
+    except (ImportError, TpufitError) as error:
+        cause = error if isinstance(error, ImportError) else error.__cause__
+        if not isinstance(cause, ImportError) or (cause.name or "").startswith("tpufit."):
+            raise
+        fix = f"Run: pip install -r {bundle / REQUIREMENTS_FILE}"
+        raise TpufitError("missing-extra", f"{cause}.", fix) from error

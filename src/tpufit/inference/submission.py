@@ -1,0 +1,277 @@
+"""From bundles and inputs to a file. `tpufit predict` and a bundle's predict.py both end here."""
+
+import csv
+import io
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tpufit.console import Progress, say
+from tpufit.data.columns import Arrays
+from tpufit.errors import TpufitError, check_choice
+from tpufit.features.spec import gives_several_rows
+from tpufit.files import PathLike, write_atomically
+from tpufit.inference.bundle import BUNDLE_FILE, Bundle
+from tpufit.inference.ensemble import ON_BAD, Ensemble, choose_batch_size, with_default_rows
+from tpufit.inference.examples import Examples
+from tpufit.inference.full_install import local_path, local_target
+from tpufit.inference.opening import open_examples
+from tpufit.inference.sample import Sample
+from tpufit.inference.table_columns import default_columns, targets_of
+
+_ARRAY_SUFFIXES = (".npy", ".npz")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    out: PathLike = "submission.csv"
+    sample: PathLike | None = None
+    probabilities: bool | None = None
+    threshold: str | None = None
+    flip: bool = False
+    on_bad: str = "stop"
+    batch_size: int | None = None
+    runtime: str = "auto"
+    device: str = "auto"
+
+
+@dataclass(kw_only=True)
+class Written:
+    """What `--json` prints. `defaults` says, for each id that got the default, why."""
+
+    path: str = ""
+    rows: int
+    columns: list[str]
+    runtime: str = ""
+    device: str = ""
+    defaults: dict[str, str] = field(default_factory=dict)
+    scores: dict[str, float] | None = None
+
+    def __str__(self) -> str:
+        lines = [
+            f"Wrote {self.rows:,} predictions to {self.path} ({', '.join(self.columns):.200})."
+        ]
+        if self.defaults:
+            lines.append(f"{len(self.defaults):,} of them are the default.")
+        if self.scores:
+            lines.append(", ".join(f"{name} {value:.4g}" for name, value in self.scores.items()))
+        return "\n".join(lines)
+
+
+def predict_to_file(paths: Sequence[PathLike], options: Options) -> Written:
+    """`paths` are one or more bundles, and then one or more inputs."""
+    check_choice("on_bad", options.on_bad, ON_BAD)
+    bundles, inputs = [Bundle.open(paths[0])], [local_path(path) for path in paths[1:]]
+    while inputs and (inputs[0] / BUNDLE_FILE).is_file():
+        bundles.append(Bundle.open(inputs.pop(0)))
+    if not inputs:
+        raise TpufitError(
+            "bad-argument", "There is a bundle, but no input.", "Add a file, folder or table."
+        )
+    with local_target(options.out) as out:
+        _prepare_target(out, inputs)
+        sample = Sample(local_path(options.sample), bundles[0]) if options.sample else None
+        ensemble = Ensemble(bundles, options.runtime, options.device)
+        spec = ensemble.bundle.features
+        if spec and gives_several_rows(spec):
+            written = _answer_questions(ensemble, inputs, out, sample, options)
+        else:
+            written = _predict_rows(ensemble, inputs, out, sample, options)
+    written.path, written.runtime = str(options.out), ensemble.runtime
+    written.device = ensemble.device
+    return written
+
+
+def _prepare_target(out: Path, inputs: Sequence[Path]) -> None:
+    """Fail now, and not after an hour of predicting."""
+    if out.is_dir() or (out.exists() and any(p.exists() and out.samefile(p) for p in inputs)):
+        seen = "a folder" if out.is_dir() else "the input"
+        raise TpufitError("output-exists", f"{out} is {seen}.", "Pass another file as --out.")
+    out.parent.mkdir(parents=True, exist_ok=True)
+    trial = out.with_name(f".{out.name}.partial")
+    trial.touch()
+    trial.unlink()
+
+
+def _predict_rows(
+    ensemble: Ensemble, inputs: list[Path], out: Path, sample: Sample | None, options: Options
+) -> Written:
+    examples = [open_examples(inputs, g.bundle, in_processes=True) for g in ensemble.groups]
+    if any((each.ids, each.count) != (examples[0].ids, examples[0].count) for each in examples):
+        raise TpufitError(
+            "bundle-mismatch",
+            f"The bundles find other examples in {inputs[0]}: {[e.count for e in examples]}.",
+            "Average only bundles that read the same kind of files.",
+        )
+    if out.suffix in _ARRAY_SUFFIXES:
+        if out.suffix == ".npy" and len(ensemble.bundle.outputs) > 1:
+            seen = (
+                f"The model has {len(ensemble.bundle.outputs)} outputs, and {out} holds one array."
+            )
+            raise TpufitError("bad-argument", seen, "Write an .npz file.")
+        ids, outputs, defaults = _predict(ensemble, examples, inputs, sample, options)
+        return Written(rows=len(ids), columns=_write_arrays(out, ids, outputs), defaults=defaults)
+
+    targets = targets_of(ensemble.bundle)
+    threshold = _parse_threshold(options.threshold, targets)
+    if sample is None:
+        columns = dict(enumerate(default_columns(targets, bool(options.probabilities)), 1))
+        header = ["id", *(column.title for column in columns.values())]
+    else:
+        columns, header = sample.find_columns(targets, options.probabilities), sample.table.header
+    ids, outputs, defaults = _predict(ensemble, examples, inputs, sample, options)
+    _replace_nan(ids, outputs, defaults, options.on_bad)
+    cells = {position: column.cells(outputs, threshold) for position, column in columns.items()}
+    for position in set(range(len(header))) - set(cells):
+        cells[position] = ids if sample is None else sample.table.values(position)
+    _write_table(out, header, zip(*(cells[c] for c in range(len(header))), strict=True))
+    return Written(rows=len(ids), columns=header, defaults=defaults)
+
+
+def _predict(
+    ensemble: Ensemble,
+    examples: list[Examples],
+    inputs: list[Path],
+    sample: Sample | None,
+    options: Options,
+) -> tuple[list[str], Arrays, dict[str, str]]:
+    """The ids, a row of outputs for each, and the reason for each default."""
+    count = examples[0].count or 0
+    if not count:
+        raise TpufitError("no-examples", f"{inputs[0]} holds no examples.", "Check the path.")
+    ids = list(examples[0].ids or map(str, range(count)))
+    rows: list[int | None] = list(range(count))
+    if sample is not None:
+        rows = sample.find_rows(examples[0].ids, count, are_rows=inputs[0].is_file())
+        _report_missing(sample, rows, ids, inputs[0], options.on_bad)
+        ids = sample.ids
+    needed = sorted({row for row in rows if row is not None})
+    if len(needed) < count:
+        say(f"{count - len(needed):,} examples are not in the sample, and are left out.")
+        examples = [each.subset(needed) for each in examples]
+    outputs, unreadable = ensemble.predict(
+        examples, options.batch_size, options.flip, options.on_bad
+    )
+    places = {row: place for place, row in enumerate(needed)}
+    defaults = {
+        name: "there is no such example" if row is None else unreadable[places[row]].message
+        for name, row in zip(ids, rows, strict=True)
+        if row is None or places[row] in unreadable
+    }
+    order = [places[row] for row in rows if row is not None]
+    missing = [position for position, row in enumerate(rows) if row is None]
+    return ids, {n: with_default_rows(a[order], missing) for n, a in outputs.items()}, defaults
+
+
+def _report_missing(
+    sample: Sample, rows: Sequence[int | None], ids: Sequence[str], source: Path, on_bad: str
+) -> None:
+    missing = [name for name, row in zip(sample.ids, rows, strict=True) if row is None]
+    seen = (
+        f"{len(missing):,} of the {len(rows):,} ids in {sample.table.path} have no example "
+        f"in {source}, such as {missing[:3]}."
+    )
+    if len(missing) == len(rows):
+        raise TpufitError("bad-table", seen, f"The examples are called {list(ids[:3])} and so on.")
+    if missing and on_bad == "stop":
+        raise TpufitError("bad-table", seen, "Add them, or pass --on-bad default to fill them in.")
+    if missing:
+        say(f"Warning: {seen} They get the default.")
+
+
+def _replace_nan(ids: list[str], outputs: Arrays, defaults: dict[str, str], on_bad: str) -> None:
+    is_bad = np.any([np.isnan(a).reshape(len(ids), -1).any(1) for a in outputs.values()], axis=0)
+    if not is_bad.any():
+        return
+    bad = [ids[row] for row in np.flatnonzero(is_bad) if ids[row] not in defaults]
+    seen = f"The model gives NaN for {len(bad):,} of {len(ids):,} examples, such as {bad[:3]}."
+    if on_bad == "stop" or is_bad.all():
+        raise TpufitError(
+            "bad-data", seen, "Look for NaN in their inputs, or pass --on-bad default."
+        )
+    say(f"Warning: {seen} They get the mean of the other predictions.")
+    defaults |= dict.fromkeys(bad, "the model gives NaN")
+    for name, array in outputs.items():
+        outputs[name] = with_default_rows(array[~is_bad], np.flatnonzero(is_bad).tolist())
+
+
+def _parse_threshold(text: str | None, targets: Sequence[Any]) -> float | None:
+    if text is None:
+        return None
+    try:
+        threshold = float(text)
+    except ValueError:
+        threshold = math.nan
+    if not 0 <= threshold <= 1 or not any(
+        t.is_binary or t.head.task == "multilabel" for t in targets
+    ):
+        raise TpufitError(
+            "bad-argument",
+            f"threshold is {text!r}.",
+            "It is a probability from 0 to 1, for a model of two classes or of several labels.",
+        )
+    return threshold
+
+
+def _answer_questions(
+    ensemble: Ensemble, inputs: list[Path], out: Path, sample: Sample | None, options: Options
+) -> Written:
+    from tpufit.features.answering import answer_file
+
+    group = ensemble.groups[0]
+    assert group.bundle.features is not None
+    has_arrays = options.flip or options.probabilities or out.suffix in _ARRAY_SUFFIXES
+    if len(ensemble.groups) > 1 or len(inputs) > 1 or has_arrays:
+        raise TpufitError(
+            "bad-argument",
+            "Question answering takes one file, and bundles with one tokenizer and length.",
+            "It writes a table of answers, so leave out --flip, --probabilities and .npy files.",
+        )
+    with Progress("Answering", None, "questions") as progress:
+        header, rows, scores = answer_file(
+            group.bundle.features,
+            inputs[0],
+            group.run,
+            batch_size=choose_batch_size(group.bundle, options.batch_size),
+            threshold=options.threshold,
+            on_question=progress.advance,
+        )
+    if sample is None:
+        _write_table(out, header, rows)
+        return Written(rows=len(rows), columns=list(header), scores=scores)
+    ids = [name for name, _ in rows]
+    found = sample.find_rows(ids, len(rows), are_rows=False)
+    _report_missing(sample, found, ids, inputs[0], options.on_bad)
+    table, defaults = sample.table, {}
+    answers = max(c for c in range(len(table.header)) if c != sample.id_column)
+    for cells, name, row in zip(table.rows, sample.ids, found, strict=True):
+        cells[answers] = "" if row is None else rows[row][1]
+        if row is None:
+            defaults[name] = "there is no such question"
+    _write_table(out, table.header, table.rows)
+    return Written(rows=len(found), columns=table.header, defaults=defaults, scores=scores)
+
+
+def _write_table(out: Path, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    text = io.StringIO()
+    writer = csv.writer(text, delimiter="\t" if out.suffix == ".tsv" else ",", lineterminator="\n")
+    writer.writerow(header)
+    writer.writerows(rows)
+    # A file name need not be valid UTF-8.
+    write_atomically(out, text.getvalue().encode(errors="surrogateescape"))
+
+
+def _write_arrays(out: Path, ids: list[str], outputs: Arrays) -> list[str]:
+    content = io.BytesIO()
+    named: dict[str, Any] = {n.replace("/#", "_").replace("/", "_"): a for n, a in outputs.items()}
+    if out.suffix == ".npy":
+        np.save(content, *named.values())
+    else:
+        named["ids"] = np.array(ids)
+        np.savez(content, **named)
+    write_atomically(out, content.getvalue())
+    return list(named)

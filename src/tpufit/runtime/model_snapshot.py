@@ -1,0 +1,163 @@
+"""Store a model with the user's own code, and without its weights or optimizer.
+
+A Keras config rebuilds neither a class that the reading process has not defined nor one whose
+constructor takes what JSON cannot hold. A snapshot is a pickle of the objects themselves, so it
+holds for one minor version of Python and one version of Keras, and reading it runs its code.
+"""
+
+import collections
+import contextlib
+import io
+import pickle
+import sys
+import sysconfig
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import cloudpickle
+import jax
+import jax.numpy as jnp
+import keras
+import numpy as np
+from keras.src.ops.node import Node
+from keras.src.saving.serialization_lib import ObjectSharingScope
+
+REDUCED_PRECISIONS = ("mixed_bfloat16", "mixed_float16", "bfloat16", "float16")
+
+# These refer to each other in long chains, and Keras pickles some by saving a whole model. Each
+# is written empty first and filled in afterwards, which also keeps the recursion shallow.
+_PARTS = (
+    keras.Operation,
+    keras.Variable,
+    keras.KerasTensor,
+    keras.DTypePolicy,
+    keras.Metric,
+    keras.Loss,
+    Node,
+)
+_FOR_TRAINING = (keras.Optimizer, keras.callbacks.Callback, jax.core.Tracer)
+_COMPILED_ATTRIBUTES = (
+    "_compile_config",
+    "_compile_loss",
+    "_jax_state",
+    "loss",
+    "predict_function",
+    "test_function",
+    "train_function",
+)
+
+
+def inference_config(model: keras.Model) -> dict[str, Any]:
+    """The config that `model.save` would write, less what the model was compiled with."""
+    vars(model)["get_compile_config"] = dict
+    try:
+        with ObjectSharingScope(), warnings.catch_warnings(action="ignore"):
+            config = keras.saving.serialize_keras_object(model)
+    finally:
+        del vars(model)["get_compile_config"]
+    config.pop("compile_config", None)
+    return dict(config)
+
+
+def from_inference_config(config: dict[str, Any], custom_objects: dict[str, Any]) -> keras.Model:
+    """A run is the user's own work, so its Lambda layers are trusted."""
+    with ObjectSharingScope(), warnings.catch_warnings(action="ignore"):
+        return keras.saving.deserialize_keras_object(config, custom_objects, safe_mode=False)
+
+
+def write_snapshot(model: keras.Model) -> bytes:
+    try:
+        with _own_modules_by_value():
+            return _pickled(model)
+    except (pickle.PicklingError, TypeError, RecursionError):
+        # Something else in those modules is in the way. They will have to be importable.
+        return _pickled(model)
+
+
+def read_snapshot(content: bytes) -> keras.Model:
+    """The model in float32, with zeros for weights."""
+    unpickler = pickle.Unpickler(io.BytesIO(content))
+    model = unpickler.load()
+    while (entry := unpickler.load()) is not None:
+        part, attributes = entry
+        for name, value in attributes.items():
+            is_reduced = isinstance(value, str) and value in REDUCED_PRECISIONS
+            vars(part)[name] = "float32" if is_reduced else value
+        if isinstance(part, keras.Variable):
+            part._value = np.zeros(part.shape, part.dtype)
+    return model
+
+
+def _pickled(model: keras.Model) -> bytes:
+    content = io.BytesIO()
+    pickler = _Pickler(content)
+    pickler.dump(model)
+    while pickler.unfilled:
+        part = pickler.unfilled.popleft()
+        pickler.dump((part, _attributes(part)))
+    pickler.dump(None)
+    return content.getvalue()
+
+
+def _attributes(part: Any) -> dict[str, Any]:
+    attributes = dict(vars(part))
+    if isinstance(part, keras.Variable):
+        attributes |= {"_value": None, "_layout": None, "_initializer": None}
+        attributes.pop("_deferred_source", None)
+    if isinstance(part, keras.Model):
+        attributes |= {name: None for name in _COMPILED_ATTRIBUTES if name in attributes}
+        attributes["compiled"] = False
+    return attributes
+
+
+class _Pickler(cloudpickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.unfilled: collections.deque[Any] = collections.deque()
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, _PARTS):
+            self.unfilled.append(value)
+            return object.__new__, (type(value),)
+        if isinstance(value, _FOR_TRAINING) or (
+            isinstance(value, jax.Array) and value.is_deleted()
+        ):
+            return type(None), ()
+        if isinstance(value, jax.Array):
+            is_reduced = value.dtype.name in REDUCED_PRECISIONS
+            return jnp.asarray, (np.asarray(value, "float32" if is_reduced else None),)
+        if type(value).__module__.startswith("keras."):
+            # Its containers track what is added to them, which needs the filled-in layer.
+            for plain in (list, collections.OrderedDict, dict, set):
+                if isinstance(value, plain):
+                    return plain, (plain(value),)
+        reduced = super().reducer_override(value)
+        if isinstance(reduced, tuple) and reduced[0].__name__ == "_make_skeleton_class":
+            # With its tracking id, a class read in this process would overwrite the user's own.
+            arguments = (*reduced[1][:4], None, *reduced[1][5:])
+            return (reduced[0], arguments, *reduced[2:])
+        return reduced
+
+
+@contextlib.contextmanager
+def _own_modules_by_value() -> Iterator[None]:
+    """A module that pip did not install may not be there when the snapshot is read."""
+    library = sysconfig.get_path("stdlib")
+    already = cloudpickle.list_registry_pickle_by_value()
+    own = []
+    for name, module in list(sys.modules.items()):
+        contents = getattr(module, "__dict__", {})
+        file = str(contents.get("__file__"))
+        is_installed = file.startswith(library) or "-packages" in file or name in already
+        is_framework = name.partition(".")[0] in ("tpufit", "keras", "jax", "jaxlib", "numpy")
+        is_source = file.endswith(".py") and contents["__name__"] == name
+        if is_source and not is_installed and not is_framework:
+            own.append(module)
+    for module in own:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        yield
+    finally:
+        for module in own:
+            cloudpickle.unregister_pickle_by_value(module)
