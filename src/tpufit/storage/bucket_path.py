@@ -75,6 +75,10 @@ class BucketPath:
     def name(self) -> str:
         return str(self).rpartition("/")[2]
 
+    @property
+    def parent(self) -> Self:
+        return type(self)(self.bucket, self.key.rpartition("/")[0])
+
     def stat(self) -> Stored | None:
         with contextlib.suppress(FileNotFoundError), explaining(str(self), "read"):
             return Stored.of(_get("b/{}/o/{}", self.bucket, self.key)) if self.key else None
@@ -100,9 +104,11 @@ class BucketPath:
 
     def read(self, start: int | None = None, end: int | None = None) -> bytes | None:
         """The object's bytes, or None if there is no such object."""
-        with contextlib.suppress(FileNotFoundError), explaining(str(self), "read"):
-            return bytes(filesystem().cat_file(str(self), start, end))
-        return None
+        try:
+            with explaining(str(self), "read"):
+                return bytes(filesystem().cat_file(str(self), start, end))
+        except FileNotFoundError:
+            return None
 
     def write(self, content: bytes, *, if_generation: int | None = None) -> Stored:
         """Replace the object in one step.

@@ -48,7 +48,7 @@ class Entry:
 
         (self.folder / ".downloading").touch()
         with (
-            _locked(self.folder / ".downloading"),
+            locked(self.folder / ".downloading"),
             Progress(f"Fetching {source}", len(objects), "files") as progress,
             ThreadPoolExecutor(TRANSFER_THREADS) as pool,
         ):
@@ -61,7 +61,7 @@ def reserve(objects: Mapping[str, Stored], *, insist: bool = False) -> Entry | N
     size = sum(stored.size for stored in objects.values())
     contents = sorted((name, stored.size, stored.crc32c) for name, stored in objects.items())
     folder = _root() / f"{xxhash.xxh3_128_hexdigest(repr(contents).encode())}-{size}"
-    with _locked(folder.parent):
+    with locked(folder.parent):
         return Entry(folder) if folder.exists() or _make_room(size) or insist else None
 
 
@@ -95,17 +95,17 @@ def _make_room(size: int) -> bool:
     for folder in sorted(entries, key=lambda path: path.stat().st_mtime):
         if used + size <= limit:
             break
-        with contextlib.suppress(BlockingIOError), _locked(folder, fcntl.LOCK_NB):
+        with contextlib.suppress(BlockingIOError), locked(folder, wait=False):
             shutil.rmtree(folder)
             used -= entries[folder]
     return used + size <= limit
 
 
 @contextlib.contextmanager
-def _locked(path: Path, flags: int = 0) -> Iterator[None]:
+def locked(path: Path, *, wait: bool = True) -> Iterator[None]:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | flags)
+        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
         yield
     finally:
         fcntl.flock(descriptor, fcntl.LOCK_UN)

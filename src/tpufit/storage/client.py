@@ -51,6 +51,8 @@ def explain(error: BaseException, url: str, access: Access) -> TpufitError | Non
     if text.startswith(("Bad Request", "Bucket is requester pays")) or status == 400:
         return TpufitError("bucket-refused", f"{url} was refused: {text}", "Check the path.")
     is_remote = library in ("gcsfs", "aiohttp", "requests", "google")
+    if status == 416:
+        return TpufitError("damaged-dataset", f"{url} has been cut short.", "Upload it again.")
     if (
         (is_remote and type(error).__name__ != "GenerationMismatchError")
         or isinstance(error, TimeoutError | ConnectionError)

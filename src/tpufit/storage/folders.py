@@ -7,10 +7,11 @@ which readers prefer for as long as it has a manifest.
 
 import contextlib
 import shutil
-import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+import xxhash
 
 from tpufit.console import Progress
 from tpufit.errors import TpufitError
@@ -55,8 +56,7 @@ def local_copy(path: PathLike, manifest: str | None = None) -> Path:
     elif not objects:
         if (stored := url.stat()) is None:
             raise TpufitError("file-error", f"{url} does not exist.", "Check the path.")
-        source = BucketPath(url.bucket, url.key.rpartition("/")[0])
-        objects, inner = {url.name: stored}, url.name
+        source, objects, inner = url.parent, {url.name: stored}, url.name
     entry = cache.reserve(objects, insist=True)
     assert entry is not None
     entry.fill(source, objects)
@@ -69,23 +69,36 @@ def publishing(path: PathLike, manifest: str, *, replace: bool) -> Iterator[Path
     if (url := BucketPath.of(path)) is None:
         yield Path(path)
         return
-    _require_free(url, manifest, replace)
-    url.require_writable()
-    url.warn_if_public()
-    # Not the system's temporary folder, which may be in memory.
-    outbox = cache_folder() / "outbox"
-    outbox.mkdir(mode=0o700, parents=True, exist_ok=True)
-    scratch = Path(tempfile.mkdtemp(dir=outbox))
-    folder = scratch / url.name
-    with contextlib.ExitStack() as cleanup:
-        cleanup.callback(shutil.rmtree, scratch)
+    _check_destination(url, manifest, replace)
+    with _outbox(url) as folder:
         yield folder
         try:
             publish(folder, url, manifest)
         except TpufitError as error:
-            cleanup.pop_all()
-            fix = f"{error.fix}\nThe finished {manifest.removesuffix('.json')} is kept in {folder}."
-            raise TpufitError(error.code, error.message, fix, error.exit_code) from error
+            error.fix += f"\nThe finished {manifest.removesuffix('.json')} is kept in {folder}."
+            raise
+
+
+def upload_folder(folder: Path, url: BucketPath, manifest: str, *, replace: bool) -> None:
+    """Upload a dataset or bundle that is finished already."""
+    _check_destination(url, manifest, replace)
+    publish(folder, url, manifest)
+
+
+@contextlib.contextmanager
+def _outbox(url: BucketPath) -> Iterator[Path]:
+    """The same place each time, so that a writer finds what it had done before a kill."""
+    scratch = cache_folder() / "outbox" / xxhash.xxh3_64_hexdigest(str(url).encode())
+    scratch.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(cache.locked(scratch, wait=False))
+        except BlockingIOError:
+            message = f"Another process is writing {url}."
+            raise TpufitError("output-busy", message, "Wait for it, or stop it.") from None
+        shutil.rmtree(scratch / url.name, ignore_errors=True)
+        yield scratch / url.name
+        shutil.rmtree(scratch)
 
 
 def publish(folder: Path, url: BucketPath, manifest: str) -> None:
@@ -106,7 +119,7 @@ def publish(folder: Path, url: BucketPath, manifest: str) -> None:
         (url / name).delete()
 
 
-def _require_free(url: BucketPath, manifest: str, replace: bool) -> None:
+def _check_destination(url: BucketPath, manifest: str, replace: bool) -> None:
     if not url.key:
         raise TpufitError("bad-argument", f"{url} is a whole bucket.", f"Name a folder: {url}/NAME")
     objects = url.objects()
@@ -118,26 +131,33 @@ def _require_free(url: BucketPath, manifest: str, replace: bool) -> None:
             f"{url} already holds files.",
             "Choose another folder" + (", or pass --overwrite." if can_replace else "."),
         )
+    url.require_writable()
+    url.warn_if_public()
 
 
 def _upload(files: Mapping[str, Path], url: BucketPath, manifest: str) -> None:
-    others = [name for name in files if name != manifest]
+    others = [name for name in files if not name.endswith(manifest)]
     with Progress(f"Uploading to {url}", len(files), "files") as progress:
         with ThreadPoolExecutor(cache.TRANSFER_THREADS) as pool:
             for _ in pool.map(lambda name: (url / name).upload(files[name]), others):
                 progress.advance()
-        if manifest in files:
-            (url / manifest).upload(files[manifest])
+        for name in _manifests_last(files.keys() - others, manifest):
+            (url / name).upload(files[name])
 
 
 def _finish_switch(url: BucketPath, manifest: str) -> None:
     """Move a whole `.next/` into place, or drop a partial one."""
-    waiting = sorted((url / _NEXT).objects(), key=lambda name: name == manifest)
+    waiting = _manifests_last((url / _NEXT).objects(), manifest)
     if manifest in waiting:
         for name in waiting:
             (url / _NEXT / name).copy_to(url / name)
     for name in reversed(waiting):
         (url / _NEXT / name).delete()
+
+
+def _manifests_last(names: Iterable[str], manifest: str) -> list[str]:
+    """The parts of a dataset have manifests of their own, which go before the main one."""
+    return sorted(names, key=lambda name: (name.endswith(manifest), name == manifest))
 
 
 def _below(objects: Mapping[str, Stored], folder: str) -> dict[str, Stored]:

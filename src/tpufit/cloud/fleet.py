@@ -1,0 +1,119 @@
+"""What the user asked for, and the API request for one attempt at one job."""
+
+import os
+import re
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from tpufit.cloud import service
+from tpufit.cloud.jobs import CloudJob, short_id
+from tpufit.cloud.records import CLOUD_FOLDER, reports_prefix
+from tpufit.cloud.scripts import SHUTDOWN_SCRIPT, startup_script
+from tpufit.cloud.shipment import Shipment
+from tpufit.errors import TpufitError
+from tpufit.hardware.catalogue import Slice
+from tpufit.storage.bucket_path import BucketPath
+
+# With no supervisor to withdraw it, a request must not be granted days later.
+_REQUEST_LIFETIME = f"{12 * 3600}s"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fleet:
+    """Jobs, and the limits within which they get TPUs. Most waits are multiples of the poll."""
+
+    jobs: list[CloudJob]
+    shipment: Shipment
+    out: BucketPath
+    project: str
+    tpu: Slice
+    on_demand: int
+    spot: int
+    zones: list[str]
+    spot_zones: list[str]
+    service_account: str | None = None
+    runtime_version: str | None = None
+    poll_seconds: float = 15.0
+    stall_seconds: float = 1800.0
+
+    def __post_init__(self) -> None:
+        if self.tpu.generation.name == "7x":
+            fix = "Choose a TPU from v2 to v6e."
+            raise TpufitError("unknown-tpu", f"The Cloud TPU API has no {self.tpu}.", fix)
+        if (self.on_demand and not self.zones) or (self.spot and not self.spot_zones):
+            fix = "Pass each zone that you were granted, as in --zone us-central1-a."
+            raise TpufitError("bad-argument", "No zone is named.", fix)
+        for zone in (*self.zones, *self.spot_zones):
+            check_zone(zone)
+        check_project(self.project)
+
+    @property
+    def id(self) -> str:
+        return short_id(self.out)
+
+    @property
+    def code(self) -> BucketPath:
+        return self.out / CLOUD_FOLDER / self.shipment.file_name
+
+    def resource_name(self, job: CloudJob, attempt: int, zone: str) -> str:
+        readable = re.sub(r"[^a-z0-9]+", "-", job.name.lower())[:28].strip("-") or "job"
+        parent = f"projects/{self.project}/locations/{zone}"
+        return f"{parent}/queuedResources/tpufit-{readable}-{job.id}-{attempt}"
+
+    def worker_config(self, job: CloudJob, attempt: int, zone: str) -> dict[str, Any]:
+        storage = os.environ.get("STORAGE_EMULATOR_HOST") or "https://storage.googleapis.com"
+        return {
+            "arguments": [*job.arguments(self.shipment.root), f"--out={job.run}"],
+            "environment": dict(job.environment),
+            "run": str(job.run),
+            "code": str(self.code),
+            "compile_cache": str(self.out / CLOUD_FOLDER / "xla"),
+            "reports": str(reports_prefix(job.run, attempt)),
+            "resource": self.resource_name(job, attempt, zone),
+            "python": f"{sys.version_info.major}.{sys.version_info.minor}",
+            "storage_endpoint": storage if "://" in storage else f"http://{storage}",
+            "tpu_endpoint": service.endpoint(),
+            "beat_seconds": 2 * self.poll_seconds,
+            "linger_seconds": 40 * self.poll_seconds,
+            "stall_seconds": self.stall_seconds,
+        }
+
+    def request(self, job: CloudJob, attempt: int, zone: str, spot: bool) -> dict[str, Any]:
+        """A CreateQueuedResourceRequest, in the API's JSON."""
+        config = self.worker_config(job, attempt, zone)
+        parent, _, name = config["resource"].rsplit("/", 2)
+        node = {
+            "acceleratorType": self.tpu.accelerator_type,
+            "runtimeVersion": self.runtime_version or self.tpu.generation.cloud_runtime,
+            # Installing packages needs the internet.
+            "networkConfig": {"enableExternalIps": True},
+            "labels": {service.FLEET_LABEL: self.id, service.JOB_LABEL: job.id},
+            "metadata": {
+                service.OUT_KEY: str(self.out),
+                service.RUN_KEY: str(job.run),
+                "startup-script": startup_script(config),
+                "shutdown-script": SHUTDOWN_SCRIPT,
+            },
+        }
+        if self.service_account:
+            node["serviceAccount"] = {"email": self.service_account}
+        resource = {
+            "tpu": {"nodeSpec": [{"parent": parent, "nodeId": name, "node": node}]},
+            "queueingPolicy": {"validUntilDuration": _REQUEST_LIFETIME},
+            **({"spot": {}} if spot else {}),
+        }
+        return {"parent": parent, "queuedResourceId": name, "queuedResource": resource}
+
+
+def check_zone(zone: str) -> str:
+    if not re.fullmatch(r"[a-z]+(-[a-z]+)+\d+-[a-z0-9]+", zone):
+        raise TpufitError("bad-argument", f"{zone!r} is not a zone.", "Write it as us-central1-a.")
+    return zone
+
+
+def check_project(project: str) -> str:
+    if not re.fullmatch(r"[a-z0-9][a-z0-9.:-]*", project):
+        fix = "Pass the project's id, as `gcloud projects list` shows it."
+        raise TpufitError("bad-argument", f"{project!r} is not a project id.", fix)
+    return project

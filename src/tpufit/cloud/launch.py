@@ -1,0 +1,198 @@
+"""`tpufit cloud run`: check, ship, supervise, release."""
+
+import contextlib
+import dataclasses
+import itertools
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from tpufit.cloud.fleet import Fleet
+from tpufit.cloud.jobs import CloudJob
+from tpufit.cloud.pools import Pools
+from tpufit.cloud.preflight import check_jobs, summarise
+from tpufit.cloud.records import CLOUD_FOLDER, FleetRecord, JobRecord, down_marker
+from tpufit.cloud.service import TpuService
+from tpufit.cloud.supervisor import Supervisor
+from tpufit.console import format_bytes, say
+from tpufit.errors import EXIT_RESUMABLE, TpufitError
+from tpufit.storage import lease
+from tpufit.storage.bucket_path import BucketPath
+
+_SECONDS_TO_RELEASE = 1800.0
+
+
+def first_requests(fleet: Fleet) -> list[dict[str, Any]]:
+    """What each job would ask for, if every request were granted. Nothing is contacted."""
+    slots: dict[str, bool] = {}
+    pools, places = Pools(fleet), []
+    while len(places) < len(fleet.jobs) and (usable := pools.open_to(slots, 0)):
+        slots[str(len(places))] = usable[0].spot
+        places.append(usable[0])
+    pairs = zip(fleet.jobs, itertools.cycle(places))
+    return [fleet.request(job, 1, pool.zone, pool.spot) for job, pool in pairs]
+
+
+def run_fleet(fleet: Fleet, check_flags: Sequence[str] | None) -> dict[str, JobRecord]:
+    """Supervise until every job has ended and every TPU is gone. Returns records by job id.
+
+    Args:
+        check_flags: The options that `tpufit check` takes; None skips it.
+    """
+    with contextlib.closing(TpuService(fleet.project)) as service:
+        _check_places(fleet, service)
+        if check_flags is not None:
+            records = load_records(fleet)
+            new = [j for j in fleet.jobs if records[j.id].fingerprint != j.fingerprint()]
+            check_jobs(fleet, new, check_flags)
+        with _sole_supervisor(fleet) as keep_lease:
+            return _supervise(attach(fleet, service), fleet, keep_lease)
+
+
+def load_records(fleet: Fleet) -> dict[str, JobRecord]:
+    """A failed job stays failed while others run on, unless it has changed."""
+    records = {job.id: JobRecord.read(job.run) or JobRecord() for job in fleet.jobs}
+    is_reattaching = any(record.attempt and record.is_open for record in records.values())
+
+    def is_due(job: CloudJob, record: JobRecord) -> bool:
+        is_retry = record.state == "stopped" or (record.state == "failed" and not is_reattaching)
+        return is_retry or (not record.is_open and record.fingerprint != job.fingerprint())
+
+    for job in fleet.jobs:
+        if is_due(job, records[job.id]):
+            records[job.id] = dataclasses.replace(records[job.id], state="waiting", crashes=0)
+    return records
+
+
+def attach(
+    fleet: Fleet, service: TpuService, clock: Callable[[], float] = time.monotonic
+) -> Supervisor:
+    """Ship the code, and take over whatever an earlier supervisor left."""
+    records, earlier = load_records(fleet), FleetRecord.read(fleet.out)
+    placed = [record.resource for record in records.values() if record.state == "placed"]
+    for name in placed:
+        if not name.startswith(f"projects/{fleet.project}/"):
+            raise TpufitError(
+                "fleet-busy",
+                f"{name} is still at work for {fleet.out}, in another project.",
+                f"Pass that project, or first run: tpufit cloud down {fleet.out}",
+            )
+    zones = {pool.zone for pool in Pools(fleet).all} | {name.split("/")[3] for name in placed}
+    if earlier and earlier.project == fleet.project:
+        zones.update(earlier.zones)
+    runs = [str(job.run) for job in fleet.jobs]
+    FleetRecord(project=fleet.project, zones=sorted(zones), runs=runs).write(fleet.out)
+    for folder in {fleet.out, *(job.run for job in fleet.jobs)}:
+        down_marker(folder).delete()
+    if fleet.code.stat() is None:
+        shipment = fleet.shipment
+        files = f"{len(shipment.files)} files from {shipment.root} and " if shipment.root else ""
+        say(f"Shipping {files}tpufit ({format_bytes(len(shipment.content))})")
+        if shipment.left_out:
+            say(f"Not shipped: {summarise(shipment.left_out)}")
+        fleet.code.write(shipment.content)
+    if placed:
+        say(f"Reattaching to {len(placed)} of {len(records)} jobs")
+    return Supervisor(fleet, records, sorted(zones), service, clock)
+
+
+def _check_places(fleet: Fleet, service: TpuService) -> None:
+    folders = {job.run.bucket: job.run for job in fleet.jobs} | {fleet.out.bucket: fleet.out}
+    for folder in folders.values():
+        folder.require_writable()
+        folder.warn_if_public()
+    for job in fleet.jobs:
+        dataset = BucketPath.of(job.target)
+        if dataset and (dataset / "dataset.json").stat() is None:
+            fix = f"Pack it there: tpufit pack DATA {dataset}"
+            raise TpufitError("not-a-dataset", f"{dataset} has no dataset.json.", fix)
+    for zone in {pool.zone for pool in Pools(fleet).all}:
+        service.resources(zone)
+
+
+@contextlib.contextmanager
+def _sole_supervisor(fleet: Fleet) -> Iterator[Callable[[], bool]]:
+    """Yields a function that says whether it is safe to act."""
+    held = lease.Lease(fleet.out, f"{CLOUD_FOLDER}/lease")
+    busy = f"Another supervisor is looking after {fleet.out}"
+    watch = f"Watch it with: tpufit cloud status {fleet.out}"
+    if not held.acquire():
+        raise TpufitError("fleet-busy", f"{busy}, on {held.holder}.", watch)
+    renewed = time.time()  # Unlike the monotonic clock, this runs on while a laptop sleeps.
+
+    def keep() -> bool:
+        nonlocal renewed
+        if (now := time.time()) - renewed >= lease.RENEW_SECONDS / 2:
+            try:
+                is_ours = held.renew()
+            except TpufitError as error:
+                if error.exit_code != EXIT_RESUMABLE:
+                    raise
+                say(f"Warning: {error.message}")
+                return False
+            if not is_ours:
+                raise TpufitError("fleet-busy", f"{busy} now.", watch)
+            renewed = now
+        return True
+
+    try:
+        yield keep
+    finally:
+        with contextlib.suppress(TpufitError):
+            held.release()
+
+
+def _supervise(
+    supervisor: Supervisor, fleet: Fleet, keep_lease: Callable[[], bool]
+) -> dict[str, JobRecord]:
+    idle_since = time.monotonic()
+    try:
+        with _deferring_interrupt() as interrupt:
+            is_stopping = False
+            while True:
+                if keep_lease():
+                    supervisor.step()
+                    if supervisor.is_done:
+                        break
+                if interrupt.is_set() and not is_stopping:
+                    is_stopping = True
+                    say("Releasing the TPUs. Press Ctrl-C again to leave without waiting.")
+                    supervisor.stop_all("it was interrupted")
+                    continue
+                if supervisor.has_work:
+                    idle_since = time.monotonic()
+                elif time.monotonic() - idle_since > _SECONDS_TO_RELEASE:
+                    left = summarise([name.rpartition("/")[2] for name in supervisor.resources])
+                    raise TpufitError("not-released", f"These may still exist: {left}.", "", 75)
+                (time.sleep if is_stopping else interrupt.wait)(fleet.poll_seconds)
+    except BaseException:
+        say(
+            "The supervisor is leaving, and TPUs may remain; each releases itself when its job "
+            f"ends. The same command reattaches. To release them now: tpufit cloud down {fleet.out}"
+        )
+        raise
+    if any(record.is_open for record in supervisor.records.values()):
+        raise next(pool.error for pool in supervisor.pools.all if pool.error)
+    return supervisor.records
+
+
+@contextlib.contextmanager
+def _deferring_interrupt() -> Iterator[threading.Event]:
+    """The first Ctrl-C waits for the end of the round, so that no request is cut in half."""
+    interrupt = threading.Event()
+
+    def note(number: int, frame: object) -> None:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        # Setting it here could deadlock with the wait that this handler has interrupted.
+        threading.Thread(target=interrupt.set).start()
+
+    if threading.current_thread() is not threading.main_thread():
+        yield interrupt
+        return
+    earlier = signal.signal(signal.SIGINT, note)
+    try:
+        yield interrupt
+    finally:
+        signal.signal(signal.SIGINT, earlier)

@@ -1,0 +1,123 @@
+"""What a fleet keeps in the bucket, so that any supervisor on any machine can take over.
+
+OUT/.cloud/fleet.json             the project, zones and runs
+RUN/.cloud/job.json               the supervisor's view of one job
+RUN/.cloud/hosts/ATTEMPT-HOST*    each host's report and log
+.cloud/down                       left by `tpufit cloud down`, in either
+"""
+
+import dataclasses
+import json
+import re
+from typing import ClassVar, Literal, Self
+
+from tpufit.errors import TpufitError
+from tpufit.storage.bucket_path import BucketPath
+
+CLOUD_FOLDER = ".cloud"
+_VERSION = 1
+
+
+@dataclasses.dataclass(kw_only=True)
+class _Record:
+    kind: ClassVar[str]
+
+    @classmethod
+    def read(cls, folder: BucketPath) -> Self | None:
+        return cls._read(folder / CLOUD_FOLDER / f"{cls.kind}.json")
+
+    def write(self, folder: BucketPath) -> None:
+        content = json.dumps({"version": _VERSION} | vars(self), indent=1)
+        (folder / CLOUD_FOLDER / f"{self.kind}.json").write(content.encode())
+
+    @classmethod
+    def _read(cls, path: BucketPath) -> Self | None:
+        if (content := path.read()) is None:
+            return None
+        try:
+            fields = dict(json.loads(content))
+            if (version := fields.pop("version")) <= _VERSION:
+                return cls(**fields)
+        except (ValueError, TypeError, KeyError) as error:
+            fix = "Delete it; runs and their checkpoints do not depend on it."
+            raise TpufitError("damaged-fleet", f"{path} is damaged: {error!r}.", fix) from error
+        message = f"{path} has format {version}; this tpufit reads up to {_VERSION}."
+        raise TpufitError("format-too-new", message, "Upgrade tpufit.")
+
+
+@dataclasses.dataclass(kw_only=True)
+class FleetRecord(_Record):
+    """`zones` has every zone that the fleet has ever been allowed, so that none is overlooked."""
+
+    kind = "fleet"
+    project: str
+    zones: list[str]
+    runs: list[str]
+
+
+@dataclasses.dataclass(kw_only=True)
+class JobRecord(_Record):
+    """Written before each request to the API, so that a kill in between loses no resource.
+
+    Attributes:
+        state: "placed" from the request for a resource until that attempt ends.
+        fingerprint: The job as it was at the last attempt.
+        started: Whether this attempt's TPU has been seen running.
+        crashes: Attempts in a row that broke down with no new checkpoint.
+        step: The newest checkpoint when the last attempt ended.
+    """
+
+    kind = "job"
+    state: Literal["waiting", "placed", "finished", "failed", "stopped"] = "waiting"
+    fingerprint: str = ""
+    attempt: int = 0
+    resource: str = ""
+    spot: bool = False
+    hosts: int = 1
+    started: bool = False
+    preemptions: int = 0
+    crashes: int = 0
+    step: int = 0
+    reason: str = ""
+
+    @property
+    def is_open(self) -> bool:
+        return self.state in ("waiting", "placed")
+
+
+@dataclasses.dataclass(kw_only=True)
+class Report(_Record):
+    """A host's last word, as worker.py writes it."""
+
+    kind = "report"
+    state: str
+    exit_code: int | None
+    step: int
+    time: float
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state not in ("installing", "training")
+
+
+def down_marker(folder: BucketPath) -> BucketPath:
+    return folder / CLOUD_FOLDER / "down"
+
+
+def reports_prefix(run: BucketPath, attempt: int) -> BucketPath:
+    return run / CLOUD_FOLDER / "hosts" / str(attempt)
+
+
+def read_reports(run: BucketPath, record: JobRecord) -> list[Report | None]:
+    folder = run / CLOUD_FOLDER / "hosts"
+    return [Report._read(folder / f"{record.attempt}-{host}.json") for host in range(record.hosts)]
+
+
+def log_parts(run: BucketPath, host: int) -> list[tuple[int, BucketPath, int]]:
+    """The attempt, path and size of each part of a host's logs, oldest first."""
+    folder = run / CLOUD_FOLDER / "hosts"
+    parts = []
+    for name, stored in folder.objects().items():
+        if match := re.fullmatch(rf"(\d+)-{host}-(\d+)\.log", name):
+            parts.append((int(match[1]), int(match[2]), folder / name, stored.size))
+    return [(attempt, path, size) for attempt, _, path, size in sorted(parts, key=lambda p: p[:2])]

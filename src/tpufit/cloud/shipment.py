@@ -1,0 +1,129 @@
+"""The archive that TPU hosts unpack: code/, library/tpufit/ and requirements.txt."""
+
+import contextlib
+import gzip
+import io
+import os
+import re
+import subprocess
+import tarfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import xxhash
+
+import tpufit
+from tpufit.cloud.requirements import pinned_requirements
+from tpufit.console import format_bytes
+from tpufit.errors import TpufitError
+
+_LARGEST_FILE = 20 << 20
+_LARGEST_TOTAL = 200 << 20
+_MOST_FILES = 5000
+_NOT_CODE = {"pyvenv.cfg", "conda-meta", "dataset.json", "run.json", "bundle.json"}
+_SECRET_NAMES = re.compile(r"kaggle\.json|.*\.(pem|p12|key)|id_(rsa|ecdsa|ed25519)")
+_SECRET_TEXT = re.compile(rb'-----BEGIN [A-Z ]*PRIVATE KEY-----|"(refresh_token|client_secret)":')
+
+
+@dataclass(frozen=True)
+class Shipment:
+    """`root` is the local folder that code/ copies; `left_out` says what of it stayed, and why."""
+
+    content: bytes
+    root: Path | None
+    files: list[str]
+    left_out: list[str]
+    requirements: list[str]
+
+    @property
+    def file_name(self) -> str:
+        return f"code-{xxhash.xxh3_64_hexdigest(self.content)}.tar.gz"
+
+    def unpack(self, folder: Path) -> None:
+        (folder / "code").mkdir()
+        with tarfile.open(fileobj=io.BytesIO(self.content)) as archive:
+            archive.extraction_filter = getattr(tarfile, "data_filter", None)
+            archive.extractall(folder)
+
+
+def build_shipment(scripts: Sequence[Path]) -> Shipment:
+    """Ship the folder that holds `scripts`. The same files give the same bytes."""
+    root = Path(os.path.commonpath([script.parent for script in scripts])) if scripts else None
+    left_out: list[str] = []
+    code = _code(root, scripts, left_out) if root else {}
+    own = code.get("requirements.txt", b"").decode(errors="replace")
+    requirements = pinned_requirements(scripts, own)
+    members = {f"code/{name}": content for name, content in code.items()}
+    members["requirements.txt"] = "".join(f"{pin}\n" for pin in requirements).encode()
+    package = Path(tpufit.__file__).parent
+    for file in package.rglob("*"):
+        if file.is_file() and "__pycache__" not in file.parts:
+            members[f"library/tpufit/{file.relative_to(package).as_posix()}"] = file.read_bytes()
+    packed = io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w") as archive:
+        for name, content in sorted(members.items()):
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    content = gzip.compress(packed.getvalue(), compresslevel=3, mtime=0)
+    return Shipment(content, root, sorted(code), left_out, requirements)
+
+
+def _code(root: Path, scripts: Sequence[Path], left_out: list[str]) -> dict[str, bytes]:
+    code = {script.relative_to(root).as_posix(): script.read_bytes() for script in scripts}
+    ignored, total = _ignored_by_git(root), 0
+    for file in _walk(root, root, ignored, left_out):
+        name, size = file.relative_to(root).as_posix(), file.stat().st_size
+        if size > _LARGEST_FILE:
+            left_out.append(f"{name} ({format_bytes(size)})")
+            continue
+        content = file.read_bytes()
+        if _SECRET_NAMES.fullmatch(file.name) or (
+            file.suffix != ".py" and _SECRET_TEXT.search(content)
+        ):
+            left_out.append(f"{name} (a credential)")
+            continue
+        code[name], total = content, total + size
+        if total > _LARGEST_TOTAL or len(code) > _MOST_FILES:
+            raise TpufitError(
+                "too-much-code",
+                f"{root} holds more than {_MOST_FILES:,} files or {format_bytes(_LARGEST_TOTAL)}, "
+                "and all of it would go to the TPU.",
+                "Move the script into a folder of its own, or list the data in .gitignore. "
+                "Data belongs in the bucket: tpufit pack DATA gs://BUCKET/packed",
+            )
+    return code
+
+
+def _walk(root: Path, folder: Path, ignored: set[Path], left_out: list[str]) -> Iterator[Path]:
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith(".") or path.name == "__pycache__":
+            continue
+        name = path.relative_to(root).as_posix()
+        if path in ignored:
+            left_out.append(f"{name} (ignored by git)")
+        elif path.is_file():
+            yield path
+        elif path.is_symlink():
+            left_out.append(f"{name} (a link)")
+        elif path.is_dir() and any((path / marker).exists() for marker in _NOT_CODE):
+            left_out.append(f"{name}/ (not code)")
+        elif path.is_dir():
+            yield from _walk(root, path, ignored, left_out)
+
+
+def _ignored_by_git(root: Path) -> set[Path]:
+    command = [
+        "git",
+        "ls-files",
+        "-z",
+        "--others",
+        "--ignored",
+        "--exclude-standard",
+        "--directory",
+    ]
+    with contextlib.suppress(OSError):
+        listing = subprocess.run(command, cwd=root, capture_output=True, check=False).stdout
+        return {root / os.fsdecode(name) for name in listing.split(b"\0") if name}
+    return set()
