@@ -24,7 +24,8 @@ from tpufit.data.tfrecord.description import DESCRIPTION_FILE
 from tpufit.errors import TpufitError, check_choice
 from tpufit.features.listing import list_files
 from tpufit.files import PathLike
-from tpufit.storage.folders import local_copy, publishing
+from tpufit.storage.bucket_path import BucketPath
+from tpufit.storage.folders import local_copy, publishing, upload_folder
 
 FORMATS = ("arrow", "tfrecord")
 _CHUNK_BYTES = 16 << 20
@@ -105,6 +106,11 @@ def pack_as(
     check_choice("format", format, FORMATS)
     report = Report()
     if format == "arrow":
+        if (url := BucketPath.of(out)) and _is_path(source) and holds_dataset(Path(source)):
+            options.for_kind("packed")
+            dataset = Dataset(source)
+            upload_folder(Path(source), url, MANIFEST_FILE, replace=overwrite)
+            return _describe(dataset, report)
         with publishing(out, MANIFEST_FILE, replace=overwrite) as folder:
             check_target(folder, overwrite)
             return _describe(_pack(source, folder, options, report, skip_bad, overwrite), report)
