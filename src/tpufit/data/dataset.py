@@ -69,8 +69,8 @@ class Dataset(IndexedSource):
         self._stored = {n: StoredColumn(self._files, n, c) for n, c in self.columns.items()}
         self._small = [name for name, stored in self._stored.items() if stored.has_small_rows]
         resident = 0
-        for name in sorted(self._small, key=lambda name: self.columns[name].nbytes):
-            resident += len(self) * self.columns[name].nbytes
+        for name in sorted(self._small, key=lambda name: self._stored[name].gathered_row_bytes):
+            resident += len(self) * self._stored[name].gathered_row_bytes
             if resident <= _MOST_RESIDENT_BYTES:
                 self._stored[name].keep_in_memory()
 

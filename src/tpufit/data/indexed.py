@@ -15,7 +15,7 @@ from tpufit.data.encoded_images import EncodedImage
 from tpufit.data.loader import Request, load
 from tpufit.data.order import example_rng, example_rngs, shuffled_indices
 from tpufit.data.source import Augment, Batch, BatchLayout, Source
-from tpufit.errors import TpufitError, check_count
+from tpufit.errors import TpufitError, check_choice, check_count
 
 # Examples on their way to an augmentation are read in pieces that stay in the cache.
 _STAGED_BYTES = 1 << 20
@@ -47,6 +47,8 @@ class IndexedSource(Source):
     ) -> Arrays:
         """The rows `indices` of the columns `names`, by default of all."""
         chosen = _checked_indices(indices, len(self))
+        for name in names or ():
+            check_choice("A column's name", name, tuple(self.columns))
         columns = _batchable({name: self.columns[name] for name in names or self.columns})
         out = {name: np.empty((len(chosen), *c.shape), c.dtype) for name, c in columns.items()}
         self.read_into(chosen, out)

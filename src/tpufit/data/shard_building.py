@@ -16,8 +16,8 @@ from tpufit.data.encodings import Encoding, ValueRange
 from tpufit.data.manifest import Manifest, digest
 
 BLOCK_BYTES = 1 << 20
-# Labels and token rows stay as they are: there is little to save, and they read faster so.
-_MOST_VALUES_LEFT_PLAIN = 512
+# Labels and other short rows stay as they are, since there is little to save.
+_MOST_VALUES_LEFT_PLAIN = 100
 _VALUES_RECODED_AT_ONCE = 1 << 22
 # Arrow would pack booleans into bits across rows, and has no bfloat16.
 _ARROW_STAND_INS = {"bool": "uint8", "bfloat16": "uint16", "bit": "bool"}

@@ -27,17 +27,17 @@ class ShardColumn:
         self._layout = layout = file.entry["columns"][name]
         self._rows, self._at = file.entry["rows"], layout["at"]
         self.is_image = layout["stored"] == "image"
-        self._encoding = (
+        self.encoding = (
             Encoding.plain("uint8") if self.is_image else Encoding.from_json(column.dtype, layout)
         )
         self._shape = tuple(layout["shape"]) if "shape" in layout else None
-        self._row_bytes = self._encoding.row_bytes(math.prod(self._shape or ()))
+        self._row_bytes = self.encoding.row_bytes(math.prod(self._shape or ()))
 
     @functools.cached_property
     def _offsets(self) -> np.ndarray:
         """Where each row starts, in bytes from the first."""
         counts = self.file.read(self._layout["offsets_at"], 8 * (self._rows + 1)).view(np.int64)
-        return counts // 8 if self._encoding.pair else counts * self._encoding.row_bytes(1)
+        return counts // 8 if self.encoding.pair else counts * self.encoding.row_bytes(1)
 
     @functools.cached_property
     def _shapes(self) -> np.ndarray:
@@ -59,10 +59,10 @@ class ShardColumn:
         content = self.file.read(self._at + start, end - start)
         if self.is_image:
             return EncodedImage(content.tobytes(), shape)
-        if len(content) != self._encoding.row_bytes(math.prod(shape)):
+        if len(content) != self.encoding.row_bytes(math.prod(shape)):
             raise self.file.damaged(f"row {row} has {len(content):,} bytes for the shape {shape}")
         out = np.empty(shape, self._column.dtype)
-        self._encoding.decode_into(content[None], out.reshape(1, -1))
+        self.encoding.decode_into(content[None], out.reshape(1, -1))
         return out
 
     def rows(self, first: int, count: int) -> np.ndarray | list[EncodedImage]:
@@ -77,21 +77,21 @@ class ShardColumn:
     def read_run(self, first: int, out: np.ndarray) -> None:
         """Fill `out`, contiguous and of two axes, with consecutive rows."""
         start = self._at + first * self._row_bytes
-        if self._encoding.is_plain:
+        if self.encoding.is_plain:
             self.file.read_into(start, out.view(np.uint8).reshape(-1))
         else:
             content = self.file.read(start, len(out) * self._row_bytes)
-            self._encoding.decode_into(content.reshape(len(out), -1), out)
+            self.encoding.decode_into(content.reshape(len(out), -1), out)
 
-    def gather(self, rows: np.ndarray, out: np.ndarray) -> None:
-        """Fill `out`, contiguous and of two axes, with small rows from the mapped file."""
+    def load_stored(self, out: np.ndarray) -> None:
+        """Fill `out` with the stored bytes of every row."""
+        self.file.read_into(self._at, out.reshape(-1))
+
+    def mapped_rows(self, rows: np.ndarray) -> np.ndarray:
+        """The stored bytes of every row, of which only the small `rows` may be read."""
         size = self._row_bytes
         mapped = self.file.mapped(self._at + rows * size, size)
-        stored = mapped[self._at : self._at + self._rows * size].reshape(self._rows, size)
-        if self._encoding.is_plain:
-            stored.take(rows, axis=0, out=out.view(np.uint8), mode="clip")
-        else:
-            self._encoding.decode_into(stored.take(rows, axis=0), out)
+        return mapped[self._at : self._at + self._rows * size].reshape(self._rows, size)
 
 
 class StoredColumn:
@@ -108,14 +108,17 @@ class StoredColumn:
         self.has_small_rows = not (
             self.is_image or column.is_ragged or column.nbytes >= _LARGE_ROW_BYTES
         )
+        # Small rows are gathered in this encoding, so that one call decodes them all.
+        encodings = {part.encoding for part in self._parts}
+        self._encoding = encodings.pop() if len(encodings) == 1 else Encoding.plain(column.dtype)
+        self.gathered_row_bytes = self._encoding.row_bytes(math.prod(column.shape))
         self._memory: np.ndarray | None = None
         self._unloaded = set(range(len(files)))
         self._loading = threading.Lock()
 
     def keep_in_memory(self) -> None:
         """Load each shard's rows when the first of them is asked for."""
-        shape = (self._starts[-1], math.prod(self.column.shape))
-        self._memory = np.empty(shape, self.column.dtype)
+        self._memory = np.empty((self._starts[-1], self.gathered_row_bytes), np.uint8)
 
     def example(self, index: int) -> np.ndarray | EncodedImage:
         shard = bisect.bisect_right(self._starts, index) - 1
@@ -124,33 +127,46 @@ class StoredColumn:
     def read_into(self, indices: np.ndarray, out: np.ndarray) -> None:
         """Fill the contiguous `out` from a column of arrays that share one shape."""
         flat = out.reshape(len(indices), -1)
-        if self._memory is not None:
-            if self._unloaded:
-                self._load(indices, self._memory)
-            self._memory.take(indices, axis=0, out=flat, mode="clip")
-        elif self.has_small_rows:
-            self._gather(indices, flat)
-        else:
+        if not self.has_small_rows:
             for slot, index in enumerate(indices.tolist()):
                 shard = bisect.bisect_right(self._starts, index) - 1
                 self._parts[shard].read_run(index - self._starts[shard], flat[slot : slot + 1])
+        elif self._encoding.is_plain:
+            self._gather(indices, flat.view(np.uint8))
+        else:
+            stored = np.empty((len(indices), self.gathered_row_bytes), np.uint8)
+            self._gather(indices, stored)
+            self._encoding.decode_into(stored, flat)
+
+    def _gather(self, indices: np.ndarray, out: np.ndarray) -> None:
+        if self._memory is not None:
+            if self._unloaded:
+                self._load(indices, self._memory)
+            self._memory.take(indices, axis=0, out=out, mode="clip")
+            return
+        for shard, slots in self._by_shard(indices):
+            part, rows = self._parts[shard], indices[slots] - self._starts[shard]
+            stored = part.mapped_rows(rows)
+            if part.encoding != self._encoding:
+                values = np.empty((len(rows), math.prod(self.column.shape)), self.column.dtype)
+                part.encoding.decode_into(stored[rows], values)
+                out[slots] = values.view(np.uint8)
+            elif len(slots) == len(out):
+                stored.take(rows, axis=0, out=out, mode="clip")
+            else:
+                out[slots] = stored.take(rows, axis=0)
 
     def _load(self, indices: np.ndarray, memory: np.ndarray) -> None:
         for shard, _ in self._by_shard(indices):
-            if shard in self._unloaded:
-                with self._loading:
-                    if shard in self._unloaded:
-                        first, end = self._starts[shard : shard + 2]
-                        self._parts[shard].read_run(0, memory[first:end])
-                        self._unloaded.remove(shard)
-
-    def _gather(self, indices: np.ndarray, out: np.ndarray) -> None:
-        for shard, slots in self._by_shard(indices):
-            is_all = len(slots) == len(out)
-            rows = out if is_all else np.empty((len(slots), out.shape[1]), out.dtype)
-            self._parts[shard].gather(indices[slots] - self._starts[shard], rows)
-            if not is_all:
-                out[slots] = rows
+            with self._loading:
+                if shard not in self._unloaded:
+                    continue
+                part, rows = self._parts[shard], memory[slice(*self._starts[shard : shard + 2])]
+                if part.encoding == self._encoding:
+                    part.load_stored(rows)
+                else:
+                    part.read_run(0, rows.view(self.column.dtype))
+                self._unloaded.remove(shard)
 
     def _by_shard(self, indices: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
         """Each shard that holds some of `indices`, and their positions in ascending order."""
