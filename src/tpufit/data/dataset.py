@@ -13,12 +13,13 @@ from tpufit.data.augmenting import Stored
 from tpufit.data.columns import Arrays, columns_from_json, describe_columns
 from tpufit.data.encoded_images import EncodedImage
 from tpufit.data.indexed import IndexedSource
-from tpufit.data.locating import Locate, is_local, locator
+from tpufit.data.locating import Locate, is_local, locator, on_disk, open_shard
 from tpufit.data.manifest import MANIFEST_FILE, Manifest, digest, read_dataset_manifest
-from tpufit.data.shard_files import ShardFile, file_opener
+from tpufit.data.shard_files import file_opener
 from tpufit.data.staging import staging_folders
 from tpufit.data.stored_columns import StoredColumn, read_ids
 from tpufit.files import PathLike
+from tpufit.storage.bucket_path import BucketPath
 
 # Columns of small rows are copied into memory up to this total, and mapped beyond it.
 _MOST_RESIDENT_BYTES = 256 << 20
@@ -48,10 +49,10 @@ class Dataset(IndexedSource):
         fix = f"If it holds raw data, pack it first: tpufit pack {path} packed"
         if is_local(path) and any(folder.exists() for folder in staging_folders(Path(path))):
             fix = "Packing it has not finished. If it was stopped, the same command continues it."
-        self._open(path, locate, read_dataset_manifest(locate(MANIFEST_FILE), fix))
+        self._open(path, locate, read_dataset_manifest(on_disk(locate(MANIFEST_FILE)), fix))
 
     def _open(self, path: PathLike, locate: Locate, manifest: Manifest) -> None:
-        self.path: Path | str = Path(path) if is_local(path) else str(path)
+        self.path: Path | str = Path(path) if is_local(path) else str(BucketPath.of(path))
         self._locate, self._manifest = locate, manifest
         self.columns = columns_from_json(manifest["columns"])
         self.features = manifest["features"]
@@ -59,7 +60,7 @@ class Dataset(IndexedSource):
         self.skipped = [Skipped(*pair) for pair in manifest["skipped"]]
         open_file = file_opener()
         self._files = [
-            ShardFile(s, manifest["block_bytes"], functools.partial(locate, s["file"]), open_file)
+            open_shard(s, manifest["block_bytes"], locate(s["file"]), open_file)
             for s in manifest["shards"]
         ]
         self._ends = list(itertools.accumulate(shard["rows"] for shard in manifest["shards"]))

@@ -5,7 +5,6 @@ Whoever uses an entry holds a shared lock on it, and entries that nobody holds g
 """
 
 import contextlib
-import fcntl
 import os
 import re
 import shutil
@@ -37,7 +36,7 @@ class Entry:
         self.folder = folder
         descriptor = os.open(folder, os.O_RDONLY)
         weakref.finalize(self, os.close, descriptor)
-        fcntl.flock(descriptor, fcntl.LOCK_SH)
+        _flock(descriptor, "LOCK_SH")
 
     def fill(self, source: BucketPath, objects: Mapping[str, Stored]) -> None:
         """Download each object that is missing here, or that has changed on disk."""
@@ -105,8 +104,14 @@ def _make_room(size: int) -> bool:
 def locked(path: Path, *, wait: bool = True) -> Iterator[None]:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        _flock(descriptor, "LOCK_EX", wait)
         yield
     finally:
-        fcntl.flock(descriptor, fcntl.LOCK_UN)
+        _flock(descriptor, "LOCK_UN")
         os.close(descriptor)
+
+
+def _flock(descriptor: int, operation: str, wait: bool = True) -> None:
+    import fcntl  # Windows has none, and must still import this module for local paths.
+
+    fcntl.flock(descriptor, getattr(fcntl, operation) | (0 if wait else fcntl.LOCK_NB))
