@@ -9,7 +9,7 @@ from tpufit.errors import TpufitError
 
 Duration = float | str | datetime.timedelta
 
-_PART = re.compile(r"(\d+\.?\d*|\.\d+)\s*(d|days?|h|hours?|m|min|minutes?|s|sec|seconds?|$)\s*")
+_PART = re.compile(r"(\d+\.?\d*|\.\d+)\s*(days?|d|hours?|h|minutes?|min|m|seconds?|sec|s|$)\s*")
 _UNIT_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1, "": 1}
 
 

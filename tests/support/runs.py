@@ -66,5 +66,5 @@ def snapshot_of(folder):
 def examples_seen(file):
     """The example at each position of the stream, as one host's loader reported them."""
     pairs = {tuple(map(int, line.split())) for line in file.read_text().splitlines()}
-    # Shapes are learnt from a sample that is drawn at position 0.
-    return {(position, index) for position, index in pairs if position}
+    # Shapes are learnt from samples drawn at the start of the stream, on every host.
+    return {(position, index) for position, index in pairs if position >= 12}

@@ -38,7 +38,8 @@ def test_each_step_compiles_once_and_every_row_counts(tmp_path, capsys):
     results = {
         rows: (run.evaluate(table(rows)), run.predict(table(rows)[0])) for rows in (1, 13, 20)
     }
-    assert traces == [(True, 10), (False, 16)]
+    # The first is Keras looking at shapes, which compiles nothing.
+    assert traces == [(False, 10), (True, 10), (False, 16)]
     assert (run.step, run.history["learning_rate"]) == (18, pytest.approx([0.1, 0.05, 0.1 / 3]))
     for rows, (metrics, predicted) in results.items():
         x, y = table(rows)

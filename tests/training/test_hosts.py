@@ -36,4 +36,4 @@ def test_a_run_moves_from_two_hosts_to_four_to_one(tmp_path):
     assert len((tmp_path / "log.csv").read_text().splitlines()) == 5
     order = itertools.chain(*itertools.islice(shuffled_indices(70, 12, seed=0), 24))
     seen = set().union(*map(examples_seen, tmp_path.glob("seen-*.txt")))
-    assert {pair for pair in seen if pair[0] < 24 * 12} == set(list(enumerate(order))[1:])
+    assert {pair for pair in seen if pair[0] < 24 * 12} == set(list(enumerate(order))[12:])

@@ -67,7 +67,7 @@ def test_class_weights(tmp_path, one_hot):
 
 def test_several_inputs_and_outputs(tmp_path):
     def build():
-        inputs = {"left": keras.Input((6,)), "right": keras.Input((2,))}
+        inputs = {"left": keras.Input((6,), name="left"), "right": keras.Input((2,), name="right")}
         hidden = layers.Dense(5)(layers.concatenate(list(inputs.values())))
         outputs = [
             layers.Dense(1, activation="sigmoid", name="flag")(hidden),

@@ -7,6 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+# XLA's CPU runtime can deadlock once 32 programs with collectives are queued.
+_QUEUED_AT_ONCE = 16
+
 
 class Survey(NamedTuple):
     checksum: int
@@ -15,13 +18,18 @@ class Survey(NamedTuple):
 
 
 def survey(arrays: Sequence[Any]) -> list[Survey]:
-    results = [_on_host(a) if isinstance(a, np.ndarray) else _on_device(_once(a)) for a in arrays]
-    rows = (np.asarray(result).tolist() for result in results)
+    rows = []
+    for start in range(0, len(arrays), _QUEUED_AT_ONCE):
+        queued = [
+            _on_host(array) if isinstance(array, np.ndarray) else _on_device(_once(array))
+            for array in arrays[start : start + _QUEUED_AT_ONCE]
+        ]
+        rows += [np.asarray(result).tolist() for result in queued]
     return [Survey(checksum, bool(nan), bool(infinity)) for checksum, nan, infinity in rows]
 
 
 def _once(array: jax.Array) -> jax.Array:
-    return array.addressable_data(0) if array.is_fully_replicated else array
+    return array.addressable_shards[0].data if array.is_fully_replicated else array
 
 
 @jax.jit
