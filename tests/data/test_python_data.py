@@ -2,8 +2,10 @@
 
 import itertools
 import random
+import shutil
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,10 +14,11 @@ from hypothesis import strategies as st
 
 import tpufit
 from tpufit import PythonData, TpufitError
+from tpufit.data import store
 from tpufit.data.columns import describe_columns
 from tpufit.data.job_data import batch_size_of, open_job_data
 from tpufit.data.opening import open_inputs, open_source
-from tpufit.data.python_data import readers, sampling
+from tpufit.data.python_data import readers, sampling, storing
 from tpufit.data.python_data.regrouping import regroup
 from tpufit.data.source import BatchLayout, Position
 
@@ -426,7 +429,7 @@ def test_pack_takes_python_sources(kind, tmp_path):
 
 
 def test_pack_pads_to_the_longest(tmp_path):
-    dataset = tpufit.pack(open_source(sentences).with_fixed_shapes(), tmp_path / "packed")
+    dataset = tpufit.pack(sentences, tmp_path / "packed")
     assert dataset[0]["x"].tolist() == [5] * 5 + [0] * 110
 
 
@@ -446,6 +449,36 @@ def test_the_cache_is_made_once_and_notices_other_data(tmp_path):
     assert max(reads) < 64
     error = refusal(open_job_data, job(lambda: counted(1), cache=tmp_path))
     assert (error.code, len(tpufit.Dataset(tmp_path / "data"))) == ("stale-cache", 1600)
+
+
+def test_caching_an_indexable_continues_after_a_failure(tmp_path, monkeypatch):
+    monkeypatch.setattr(store, "_LEAST_SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr(store, "_SHARE_OF_TIME_FOR_SAVES", 1e9)
+    monkeypatch.setattr(storing, "_CHUNK_BYTES", 20 * 20)
+    reads, broken = [], {190}
+
+    class Scans:
+        def __len__(self):
+            return 200
+
+        def __getitem__(self, index):
+            reads.append(index)
+            if index in broken:
+                raise OSError("unreadable")
+            return X[0], index
+
+    assert "item 190" in refusal(open_job_data, job(Scans(), cache=tmp_path)).message
+    broken.clear()
+    reads.clear()
+    data, _ = open_job_data(job(Scans(), cache=tmp_path))
+    assert 100 not in reads
+    assert everything(data)["y"].tolist() == list(range(200))
+
+
+def test_version_1_of_the_cache_note(tmp_path):
+    tpufit.pack(Rows(), tmp_path / "data")
+    shutil.copy(Path(__file__).parents[1] / "fixtures" / "cache-v1.json", tmp_path / "data.json")
+    assert isinstance(open_job_data(job(Rows(), cache=tmp_path))[0], tpufit.Dataset)
 
 
 def test_the_cache_of_a_random_source_warns_and_is_used_again(tmp_path, capsys):

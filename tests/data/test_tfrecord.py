@@ -12,6 +12,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from PIL import Image
+from support.commands import invoke_json
 
 import tpufit
 from tpufit import TpufitError
@@ -87,6 +88,14 @@ def test_a_real_gzip_table_with_its_splits(real_data, tmp_path):
     dataset = pack_tfrecords(real_data / "tfrecords" / "penguins-*", tmp_path / "packed")
     assert describe_columns(dataset.columns) == "x: float32[4], y: int32[]"
     assert (len(dataset), len(dataset.splits["validation"]), len(dataset.classes)) == (234, 100, 3)
+
+
+def test_the_command_line_goes_both_ways(tmp_path):
+    source = write(tmp_path / "a.tfrecord", rows())
+    written = invoke_json("pack", source, tmp_path / "records", "--format", "tfrecord")
+    assert written["files"] == ["train-00000.tfrecord"]
+    assert invoke_json("pack", tmp_path / "records", tmp_path / "packed")["examples"] == 10
+    np.testing.assert_equal(tpufit.Dataset(tmp_path / "packed")[4], {"x": [4, 4.5], "y": 1})
 
 
 def test_unlike_files_in_one_folder_are_refused(real_data, tmp_path):
@@ -204,7 +213,7 @@ def test_a_huge_record_is_refused_from_its_header(tmp_path):
     assert "the limit is 1,073,741,824" in refusal(list, read_records(path)).message
 
 
-def test_bad_records_are_named_or_skipped(tmp_path):
+def test_bad_records_are_named_or_skipped(tmp_path, capsys):
     records = [*rows(6), b"\xff\xff", example(values=[1.0, 2.0]), example(values=b"a", label=0)]
     source, out = write(tmp_path / "a.tfrecord", [*records, *rows(2)]), tmp_path / "packed"
     content = bytearray(source.read_bytes()[:-3])
@@ -217,6 +226,7 @@ def test_bad_records_are_named_or_skipped(tmp_path):
     dataset = pack_tfrecords(source, out, skip_bad=True)
     assert [int(dataset[i]["x"][0]) for i in range(len(dataset))] == [1, 2, 3, 4, 5, 0]
     assert [int(name.split()[-1]) for name, _ in dataset.skipped] == [0, 6, 7, 8, 10]
+    assert "record 7: it has no feature 'label'" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

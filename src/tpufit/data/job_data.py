@@ -14,7 +14,7 @@ from tpufit.job import DefaultBatchSize, Job
 
 def open_job_data(job: Job) -> tuple[Source, Source | None]:
     """The training and validation data, from the cache if the job has one."""
-    data = _introduced(open_source(job.data), job)
+    data = _introduced(open_source(job.data), job, padding=job.cache is None)
     if data.endless and job.steps_per_epoch is None and job.cache is None:
         raise TpufitError(
             "endless-data",
@@ -23,7 +23,7 @@ def open_job_data(job: Job) -> tuple[Source, Source | None]:
         )
     validation = None
     if job.validation is not None:
-        validation = _introduced(open_source(job.validation, like=data), job)
+        validation = _introduced(open_source(job.validation, like=data), job, padding=False)
         if isinstance(validation, StreamSource):
             validation.require_end()
     if job.cache is not None:
@@ -52,9 +52,9 @@ def batch_size_of(job: Job, data: Source) -> int:
     return min(wanted, data.examples or wanted)
 
 
-def _introduced(source: Source, job: Job) -> Source:
+def _introduced(source: Source, job: Job, padding: bool) -> Source:
     if isinstance(source, PythonSource):
-        say(source.describe())
+        say(source.describe(padding))
         if job.cache is None and (warning := source.describe_speed()):
             say(warning)
     return source

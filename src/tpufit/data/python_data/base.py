@@ -67,13 +67,13 @@ class PythonSource(Source):
         chunks = [chunk for chunk in self.profile.chunks if rows_of(chunk)][:count]
         return {name: rows[:count] for name, rows in self.profile.schema.join(chunks).items()}
 
-    def describe(self) -> str:
-        """How the source was understood, and what the user may want to change."""
+    def describe(self, padding: bool = True) -> str:
+        """How the source was understood, and if wanted how its batches are padded."""
         reader, schema = self.reader, self.profile.schema
         count = "endless " if self.endless else f"{reader.length:,} " if reader.length else ""
         kind = f"batches of {self.batch_size} examples" if self.batch_size else "single examples"
         lines = [f"Reading {count}{kind} from {reader.name}: {describe_columns(self.columns)}"]
-        if schema.is_ragged:
+        if padding and schema.is_ragged:
             lines.append(
                 f"Lengths vary, so each batch is padded with zeros to {schema.buckets}; each of "
                 "these compiles once. Let the model mask the padding, as with mask_zero=True."

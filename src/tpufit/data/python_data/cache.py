@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from tpufit.console import say
-from tpufit.data.columns import describe_columns
 from tpufit.data.dataset import Dataset
 from tpufit.data.python_data.base import PythonSource
-from tpufit.data.python_data.sampling import digest, repeats
+from tpufit.data.python_data.sampling import repeats
+from tpufit.data.python_data.storing import signature, store
 from tpufit.data.source import Source
 from tpufit.data.store import MANIFEST_FILE
 from tpufit.errors import TpufitError
@@ -21,16 +21,13 @@ def cached(source: Source, folder: Path) -> Source:
     if not isinstance(source, PythonSource):
         return source
     note = folder.with_name(f"{folder.name}.json")
-    seen = _signature(source)
+    seen = signature(source)
     if (folder / MANIFEST_FILE).exists():
         fix = f"Delete {folder}, or choose another folder as the cache."
         _require_same(source, folder, read_manifest(note, "cache", CACHE_VERSION, fix), seen)
         say(f"Reading the cache in {folder}. Delete it when the data changes.")
         dataset = Dataset(folder)
     else:
-        # It brings the decoders with it, which a job that caches nothing never needs.
-        from tpufit.data.packing import pack
-
         sample = source.profile.sample
         if sample.is_random or not repeats(source.reader, sample.items[:1]):
             seen["first item"] = None
@@ -38,21 +35,23 @@ def cached(source: Source, folder: Path) -> Source:
                 f"Something in {source.reader.name} is random, and the cache keeps one draw. A "
                 "shuffle does no harm, but augmentation is frozen: pass it as Job(augment=...)."
             )
-        fixed = source.with_fixed_shapes()
         # First, so that no kill leaves a pack that cannot be recognised.
-        note.parent.mkdir(parents=True, exist_ok=True)
-        write_json(note, {"format": "tpufit-cache", "version": CACHE_VERSION} | seen)
-        dataset = pack(fixed, folder)
+        _write_note(note, seen)
+        dataset = store(source, folder)
     dataset.batch_size = source.batch_size
     return dataset
 
 
-def _signature(source: PythonSource) -> dict[str, Any]:
-    return {
-        "length": source.reader.length,
-        "columns": describe_columns(source.columns),
-        "first item": digest(source.profile.sample.items[0]),
-    }
+def _write_note(note: Path, seen: dict[str, Any]) -> None:
+    try:
+        note.parent.mkdir(parents=True, exist_ok=True)
+        write_json(note, {"format": "tpufit-cache", "version": CACHE_VERSION} | seen)
+    except OSError as error:
+        raise TpufitError(
+            "cannot-write",
+            f"The cache {note.parent} cannot be written: {error}.",
+            "Choose a folder that you can write to.",
+        ) from error
 
 
 def _require_same(

@@ -2,13 +2,15 @@
 
 import dataclasses
 import itertools
+from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tpufit.console import Progress, say
+from tpufit.console import Progress
 from tpufit.data.dataset import Dataset
+from tpufit.data.discovery.report import Report, say_skipped
 from tpufit.data.loader import usable_cores
 from tpufit.data.manifest import digest
 from tpufit.data.store import DatasetWriter
@@ -52,14 +54,18 @@ def pack_tfrecords(
         else:
             total = sum(shard.records or 0 for shard in shards)
         layout = _sized(layout, size)
-        say(_describe(layout, shards, total))
+        report = _report(layout, shards, total)
+        report.say_findings()
         fields = [field for split in layout.splits.values() for field in split.values()]
         ragged = any(-1 in field.shape and field.encoding != "image" for field in fields)
         with DatasetWriter(
             out, key=key, expected=total, overwrite=overwrite, ragged=ragged
         ) as writer:
             _copy(layout, shards, size, skip_bad, writer, total)
-            return writer.finish(features=layout.spec, classes=layout.classes)
+            say_skipped(writer.skipped)
+            return writer.finish(
+                features=layout.spec, classes=layout.classes, report=report.to_json(writer.skipped)
+            )
     except TpufitError as error:
         if error.code != BAD_FILE:
             raise
@@ -96,11 +102,10 @@ def _find(path: Path, label: str | None) -> tuple[Layout | None, list[Shard]]:
 
 
 def _survey(shards: Sequence[Shard], skip_bad: bool) -> Survey:
-    survey, errors = Survey(), []
+    survey = Survey()
     # Skipped records are listed when they are met again.
-    on_bad: OnBad = (
-        (lambda error: errors.append(error) if not errors else None) if skip_bad else refuse
-    )
+    errors: deque[TpufitError] = deque(maxlen=1)
+    on_bad: OnBad = errors.append if skip_bad else refuse
     with Progress("Checking", None, "records") as progress:
         for shard in shards:
             for number, content in read_records(shard.path, on_bad):
@@ -129,20 +134,19 @@ def _sized(layout: Layout, size: Sequence[int] | None) -> Layout:
     return dataclasses.replace(layout, spec=layout.spec and layout.spec | {"size": list(size)})
 
 
-def _describe(layout: Layout, shards: Sequence[Shard], total: int) -> str:
+def _report(layout: Layout, shards: Sequence[Shard], total: int) -> Report:
     def content(field: Field) -> str:
         return "images" if field.encoding == "image" else f"{field.dtype}{list(field.shape)}"
 
     splits = ", ".join(dict.fromkeys(shard.split or "train" for shard in shards))
     files = "1 TFRecord file" if len(shards) == 1 else f"{len(shards):,} TFRecord files ({splits})"
-    lines = [f"Found {total:,} records in {files}"]
-    lines += [
+    lines = [
         f"{column}: {content(field)} from {', '.join(field.features)}"
         for column, field in layout.splits[""].items()
     ]
     if layout.id_feature is not None:
         lines.append(f"ids from {layout.id_feature}")
-    return "\n  ".join([*lines, *layout.remarks])
+    return Report(f"{total:,} records in {files}", [*lines, *layout.remarks])
 
 
 def _copy(
@@ -177,8 +181,7 @@ def _copy(
                     if not isinstance(result, TpufitError):
                         writer.add(*result)
                     elif skip_bad:
-                        name, _, reason = result.message.partition(": ")
-                        writer.skip(name, reason)
+                        writer.skip(result.message.partition(": ")[0], result.message)
                     else:
                         raise result
                 done += len(group)
