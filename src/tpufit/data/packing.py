@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tpufit.console import Progress, say
+from tpufit.data.arrays import ArraySource
 from tpufit.data.columns import columns_to_json
 from tpufit.data.dataset import Dataset
 from tpufit.data.discovery.detection import plan_source
@@ -29,7 +30,8 @@ from tpufit.storage.folders import local_copy, publishing, upload_folder
 
 FORMATS = ("arrow", "tfrecord")
 _CHUNK_BYTES = 16 << 20
-_MOST_CHUNK_ROWS = 1 << 16
+# Few, so that the progress of a slow source shows.
+_MOST_COMPUTED_ROWS = 64
 
 
 def pack(
@@ -188,8 +190,8 @@ def _pack_source(source: Source, out: Path, overwrite: bool) -> Dataset:
                 progress.advance()
         else:
             row_bytes = sum(column.nbytes for column in source.columns.values())
-            rows = min(_CHUNK_BYTES // max(1, row_bytes), _MOST_CHUNK_ROWS)
-            rows = max(1, min(rows, source.examples or rows))
+            most = source.examples if isinstance(source, ArraySource) else _MOST_COMPUTED_ROWS
+            rows = max(1, min(_CHUNK_BYTES // max(1, row_bytes), most, source.examples or most))
             for arrays, count, *_ in source.in_order(BatchLayout.whole(rows)):
                 chunk = {name: array[:count] for name, array in arrays.items()}
                 writer.add_rows(chunk, ids and ids[len(writer) : len(writer) + count])

@@ -89,7 +89,7 @@ def main_array(path: Path) -> tuple[str | None, ArrayHeader]:
             'Save the input under the key "x".',
         )
     if headers[keys[0]].dtype.kind not in "biuf":
-        raise _not_numbers(path, headers[keys[0]].dtype)
+        raise not_numbers(path, headers[keys[0]].dtype)
     return keys[0], headers[keys[0]]
 
 
@@ -127,7 +127,7 @@ def close_stacks() -> None:
 def _open_stack(path: Path, key: str | None, version: tuple[int, ...]) -> np.ndarray:
     header = read_headers(path)[key]
     if header.dtype.hasobject:
-        raise _not_numbers(path, header.dtype)
+        raise not_numbers(path, header.dtype)
     if key is None:
         _check_length(path, header)
         return np.load(path, mmap_mode="r")
@@ -176,6 +176,6 @@ def _check_length(path: Path, header: ArrayHeader) -> None:
         raise bad_file(path, f"the file ends after {present:,} of {header.nbytes:,} array bytes")
 
 
-def _not_numbers(path: Path, dtype: np.dtype) -> TpufitError:
+def not_numbers(path: Path, dtype: np.dtype) -> TpufitError:
     held = "pickled Python objects, which could run code" if dtype.hasobject else f"{dtype} values"
     return bad_file(path, f"it holds {held}", "Save it again as an array of plain numbers.")

@@ -31,6 +31,16 @@ def decoding(where: object, what: str) -> Iterator[None]:
         raise bad_file(where, f"it cannot be read as {what} ({reason or repr(error)})") from error
 
 
+@contextlib.contextmanager
+def unless_bad() -> Iterator[None]:
+    """For a first look at a file: a bad one is reported, or skipped, when it is read in full."""
+    try:
+        yield
+    except TpufitError as error:
+        if error.code != BAD_FILE:
+            raise
+
+
 def check_limit(where: object, shape: Sequence[int], limit: int, unit: str) -> None:
     count = math.prod(int(side) for side in shape)
     if count > limit:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tpufit.errors import TpufitError
-from tpufit.features.listing import suffix_of
+from tpufit.features.listing import KNOWN_SUFFIXES, suffix_of
 
 # In order of preference: a tab is seldom part of a value, and a comma often is.
 _DELIMITERS = "\t;,|"
@@ -29,6 +29,8 @@ def split_rows(path: Path, text: str) -> list[Row]:
     text = text[declared.end() :] if declared else text
     is_plain_text = suffix_of(path.name).startswith(".txt")
     delimiter = declared[1] if declared else _guess_delimiter(text, is_plain_text)
+    if delimiter is None and _lists_files_and_labels(text):
+        delimiter = " "
     if delimiter is None and is_plain_text:
         lines = enumerate(text.split("\n"), 1)
         return [Row(number, [line.strip()]) for number, line in lines if line.strip()]
@@ -56,6 +58,12 @@ def _guess_delimiter(text: str, is_plain_text: bool) -> str | None:
         if wide and (fitting >= needed * len(rows) or len(wide) == len(rows) > 2 * is_plain_text):
             scores[delimiter] = fitting
     return max(scores, key=scores.__getitem__, default=None)
+
+
+def _lists_files_and_labels(text: str) -> bool:
+    """Whether the lines read `photo.jpg 3`, as in ImageNet's lists."""
+    lines = [line.split() for line in text[:_SAMPLED_CHARACTERS].split("\n")[:100] if line.strip()]
+    return all(len(words) == 2 and suffix_of(words[0]) in KNOWN_SUFFIXES for words in lines)
 
 
 def _parse(path: Path, text: str, delimiter: str) -> list[Row]:

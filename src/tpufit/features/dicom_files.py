@@ -33,6 +33,13 @@ def read_header(path: Path) -> Any:
         return _pydicom().dcmread(path, stop_before_pixels=True, force=True)
 
 
+def identifier(header: Any, tag: str) -> str:
+    """An id as it is stored. pydicom would warn of each malformed one, and print it."""
+    element = header.get_item(tag)
+    value = None if element is None else element.value
+    return (value.decode("latin-1") if isinstance(value, bytes) else str(value or "")).strip("\0 ")
+
+
 def frame_count(header: Any) -> int:
     return int(header.get("NumberOfFrames") or 1)
 
@@ -117,7 +124,7 @@ def _frame(file: Any, path: Path, index: int, pixels: np.ndarray) -> Frame:
     return Frame(
         pixels,
         path,
-        series=str(file.get("SeriesInstanceUID") or ""),
+        series=identifier(file, "SeriesInstanceUID"),
         number=float(file.get("InstanceNumber") or 0),
         position=np.array(position) if len(position) == 3 else None,
         orientation=np.reshape(orientation, (2, 3)) if len(orientation) == 6 else None,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from tpufit.features.array_files import ArrayRow, rows_to_predict
 from tpufit.features.bad_files import MOST_PIXELS, bad_file, check_limit, decoding
@@ -30,6 +30,15 @@ Image.init()
 _FORMATS = [
     name for name in ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF") if name in Image.OPEN
 ]
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def find(spec: FeatureSpec, path: Path) -> list[Example]:
@@ -82,8 +91,16 @@ def _decode(file: io.BufferedIOBase, size: Sequence[int] | None, where: object) 
             # JPEG decodes several times faster at a fraction of its size. Twice the size
             # wanted leaves the last, visible step to the better filter.
             image.draft(None, (2 * max(size), 2 * max(size)))
-        ImageOps.exif_transpose(image, in_place=True)
-        return resize_image(_to_rgb(image, where), size)
+        image.load()
+        return resize_image(_to_rgb(_upright(image), where), size)
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    try:
+        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # Damaged metadata does not spoil the pixels; viewers ignore it too.
+        return image
+    return image if turn is None else image.transpose(turn)
 
 
 def _to_rgb(image: Image.Image, where: object) -> np.ndarray:

@@ -15,7 +15,8 @@ _SPACE = re.compile(r"\s*")
 def read_records(path: Path, text: str) -> list[tuple[int, Record]]:
     """Each record with its line or number, from a list, lines, or a mapping keyed by id."""
     values = _values(path, text)
-    if len(values) == 1 and ".jsonl" not in path.name.lower():
+    is_lines = ".jsonl" in path.name.lower() or ".ndjson" in path.name.lower()
+    if len(values) == 1 and (isinstance(values[0][1], list) or not is_lines):
         values = list(enumerate(_unwrap(values[0][1]), 1))
     for number, value in values:
         if not isinstance(value, dict):

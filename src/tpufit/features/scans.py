@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tpufit.errors import TpufitError
-from tpufit.features.bad_files import BAD_FILE
-from tpufit.features.dicom_files import frame_count, read_header
+from tpufit.features.bad_files import decoding, unless_bad
+from tpufit.features.dicom_files import frame_count, identifier, read_header
 from tpufit.features.listing import (
     ARRAY_SUFFIXES,
     NIFTI_SUFFIXES,
@@ -64,9 +63,11 @@ def find_scans(files: Sequence[Path]) -> list[Scan]:
             scans.append(file)
         elif is_dicom(file):
             slices[file.parent].append(file)
-    # Folders of one file each are series if that is how all are laid out.
     apart = {folder: _stand_alone(each) for folder, each in slices.items() if len(each) > 1}
+    # A folder with a single file is taken the way the others are.
     mostly_apart = sum(apart.values()) > len(apart) / 2
+    if slices and not apart:
+        mostly_apart = _are_pictures([each[0] for each in slices.values()])
     for folder, each in slices.items():
         if apart.get(folder, mostly_apart):
             scans += [DicomSeries(file, (file,)) for file in each]
@@ -79,17 +80,12 @@ def _stand_alone(files: list[Path]) -> bool:
     """Whether each file of a folder is a whole scan, as radiographs and multi-frame files are."""
     headers = []
     for file in dict.fromkeys((files[0], files[len(files) // 2], files[-1])):
-        try:
-            header = read_header(file)
-        except TpufitError as error:
-            if error.code != BAD_FILE:
-                raise
-            continue  # It is reported when its turn comes to be read.
-        if "Rows" in header:
-            headers.append(header)
+        with unless_bad(), decoding(file, "DICOM"):
+            if "Rows" in (header := read_header(file)) and frame_count(header):
+                headers.append(header)
 
     def all_differ(tag: str) -> bool:
-        return len({str(header.get(tag)) for header in headers}) == len(headers)
+        return len({identifier(header, tag) for header in headers}) == len(headers)
 
     if len(headers) < 2 or not all_differ("SeriesInstanceUID"):
         return False
@@ -98,6 +94,15 @@ def _stand_alone(files: list[Path]) -> bool:
     return all_differ("StudyInstanceUID") and not all(
         "ImagePositionPatient" in header for header in headers
     )
+
+
+def _are_pictures(files: list[Path]) -> bool:
+    """Whether lone files are 2D images with names of their own, as in STUDY/SERIES/IMAGE.dcm."""
+    with unless_bad(), decoding(files[0], "DICOM"):
+        header = read_header(files[0])
+        is_flat = frame_count(header) == 1 and "MOSAIC" not in (header.get("ImageType") or ())
+        return is_flat and len({file.name for file in files}) == len(files)
+    return False
 
 
 def channel_name(scan: Scan) -> str:

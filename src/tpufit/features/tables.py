@@ -17,6 +17,7 @@ from tpufit.features.text_encoding import read_text
 
 _MOST_TITLE_ROWS = 30
 _SAMPLED_ROWS = 5000
+_TOTALS = ("total", "totals", "grandtotal", "sum")
 _NUMBER = re.compile(r"[-+]?\d+([.,]\d*)?([eE][-+]?\d+)?")
 
 
@@ -115,6 +116,8 @@ def _from_rows(path: Path, rows: list[Row], names: Collection[str]) -> Table:
         for row in rows[start + has_header :]
         if not (has_header and row.cells == first) and not _is_comment(row, width)
     ]
+    if len(body) > 1 and _is_total(body[-1]):
+        body.pop()
     for line, cells in body:
         if any(cells[width:]):
             raise TpufitError(
@@ -139,6 +142,11 @@ def _is_comment(row: Row, width: int) -> bool:
     return width > 1 and row.cells[0].startswith("#") and not any(row.cells[1:])
 
 
+def _is_total(row: Row) -> bool:
+    name, *sums = filter(None, row.cells)
+    return plain_name(name) in _TOTALS and bool(sums) and all(map(_NUMBER.fullmatch, sums))
+
+
 def _find_start(rows: list[Row], names: Collection[str]) -> tuple[int, bool]:
     """The first row that is not a title, and whether it is a header."""
     sample = rows[:_SAMPLED_ROWS]
@@ -150,8 +158,8 @@ def _find_start(rows: list[Row], names: Collection[str]) -> tuple[int, bool]:
         for index, row in enumerate(sample[:_MOST_TITLE_ROWS])
         if filled[index] + (not row.cells[0]) >= fullest and not row.cells[0].startswith("# ")
     ]
-    named = [i for i in candidates if any(plain_name(cell) in names for cell in rows[i].cells)]
-    for index in named:
+    known = {i: sum(plain_name(cell) in names for cell in rows[i].cells) for i in candidates}
+    for index in sorted(filter(known.get, candidates), key=lambda i: -known[i]):
         follows_data = any(_is_data(sample, i, numbers=False) for i in candidates if i < index)
         if not follows_data and not _is_data(sample, index, numbers=False):
             return index, True

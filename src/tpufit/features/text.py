@@ -1,5 +1,6 @@
 """Rows of a table, or whole text files, to token ids of one length."""
 
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -55,9 +56,10 @@ def tokenizer_input(raw: RawText, length: int) -> str | tuple[str, ...]:
     if isinstance(raw, Path):
         with decoding(raw, "text"):
             raw = read_text(raw)
+    most = length * _MOST_CHARACTERS_A_TOKEN
+    # JSON can hold half of a surrogate pair, which the tokenizer rejects.
     parts = tuple(
-        # JSON can hold half of a surrogate pair, which the tokenizer rejects.
-        part.strip()[: length * _MOST_CHARACTERS_A_TOKEN].encode(errors="replace").decode()
+        unicodedata.normalize("NFC", part.strip()[:most].encode(errors="replace").decode())
         for part in ((raw,) if isinstance(raw, str) else raw)
     )
     return parts[0] if len(parts) == 1 else parts

@@ -72,7 +72,7 @@ def _timeline(container: Any, stream: Any, path: Path) -> tuple[list[int], list[
         if packet.size == 0:
             continue
         is_video = packet.stream.index == stream.index
-        if packet.pts is None:
+        if packet.pts is None or packet.time_base is None:
             if is_video:
                 return [], []
             continue

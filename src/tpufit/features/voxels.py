@@ -72,7 +72,8 @@ def to_dtype(voxels: np.ndarray, dtype: str, *, exact: bool, where: object) -> n
             f"{where}: it holds {wanted[cast != wanted].flat[0]}, but the dataset is {dtype}.",
             "Pack with --window auto, which brings every scan to one scale.",
         )
-        error.needed = np.result_type(voxels.dtype, dtype, np.float32).name
+        is_exact = np.can_cast(dtype, np.float32) and (wanted.astype(np.float32) == wanted).all()
+        error.needed = "float32" if is_exact or not exact else "float64"
         raise error
     return cast
 

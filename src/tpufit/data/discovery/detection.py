@@ -8,15 +8,15 @@ from tpufit.data.discovery.folders import label_files
 from tpufit.data.discovery.options import RawOptions
 from tpufit.data.discovery.plan import SPLITS, TRAIN, Part, Plan, assemble, split_named
 from tpufit.data.discovery.report import Report, counted, some_of
-from tpufit.data.discovery.stacks import are_stacks, plan_stacks
+from tpufit.data.discovery.stacks import are_stacks, label_from_own_files, plan_stacks
 from tpufit.data.discovery.texts import plan_tables, text_spec
 from tpufit.data.discovery.volume_survey import volume_spec
 from tpufit.errors import TpufitError
 from tpufit.features import listing, scans
-from tpufit.features.array_files import main_array
+from tpufit.features.bad_files import decoding, unless_bad
 from tpufit.features.kinds import KINDS, kind_module
 from tpufit.features.listing import suffix_of
-from tpufit.features.spec import find_examples, image_spec, new_spec
+from tpufit.features.spec import Example, FeatureSpec, extract, find_examples, image_spec, new_spec
 
 DEFAULT_FRAMES = 16
 
@@ -41,8 +41,8 @@ def plan_source(source: Path, files: Sequence[Path], options: RawOptions, report
     kind = _choose_kind(source, by_kind, options)
     own = by_kind[kind]
     tables = by_kind.get("text", [])
-    documents = [file for file in tables if _is_document(file, source)]
-    if kind == "text" and len(documents) >= _LEAST_DOCUMENTS:
+    documents = [file for file in tables if kind == "text" and _is_document(file, source)]
+    if len(documents) >= _LEAST_DOCUMENTS:
         own, tables = documents, sorted(set(tables) - set(documents))
     if ignored := Counter(
         suffix_of(file.name) or "no extension"
@@ -56,7 +56,7 @@ def plan_source(source: Path, files: Sequence[Path], options: RawOptions, report
         return _plan_records(source, own, options, report) or plan_tables(
             source, own, options.for_kind(kind), report
         )
-    if all(suffix_of(f.name) in listing.ARRAY_SUFFIXES for f in own) and _stacked(source, own):
+    if all(suffix_of(f.name) in listing.ARRAY_SUFFIXES for f in own) and are_stacks(source, own):
         return plan_stacks(source, own, options, report)
     root = source if source.is_dir() else source.parent
     return _plan_files(root, kind, own, tables, options.for_kind(kind), report)
@@ -89,20 +89,13 @@ def _choose_kind(source: Path, by_kind: dict[str | None, list[Path]], options: R
 
 
 def _is_document(file: Path, source: Path) -> bool:
-    return suffix_of(file.name) == ".txt" and source.is_dir() and not split_named(file.name)
-
-
-def _stacked(source: Path, files: Sequence[Path]) -> bool:
-    if are_stacks(files):
-        return True
-    if len(files) > 1:
+    if suffix_of(file.name) != ".txt" or not source.is_dir():
         return False
-    if not source.is_dir():
+    if file.parent != source:
         return True
-    try:
-        return len(main_array(files[0])[1].shape) != 3
-    except TpufitError:  # Such as an .npz with an array for each split.
-        return True
+    with unless_bad(), decoding(file, "text"), file.open("rb") as content:
+        return b"\t" not in content.readline(1 << 16).strip()
+    return True
 
 
 def _plan_files(
@@ -119,6 +112,7 @@ def _plan_files(
         raws, channels = _volumes(root, files, options, report)
     paths = [scans.path_of(raw) for raw in raws]
     entries, labelling = label_files(root, paths, raws, tables, options, report)
+    labelling = labelling or label_from_own_files(entries, options)
     report.found = f"{counted(entries, kind)} in {root}"
     size = list(options.size) if options.size else None
     if kind == "volume":
@@ -157,6 +151,13 @@ def _volumes(
     return scans.gather_channels(found, channels), channels
 
 
+def _can_extract(spec: FeatureSpec, examples: Sequence[Example]) -> bool:
+    """A test file's records fail where the spec wants labels."""
+    with unless_bad():
+        return bool(examples and extract(spec, examples[0].raw))
+    return False
+
+
 def _plan_records(
     source: Path, files: Sequence[Path], options: RawOptions, report: Report
 ) -> Plan | None:
@@ -174,7 +175,11 @@ def _plan_records(
         )
         parts = [Part(split, []) for split in SPLITS]
         for file, split in zip(own, splits, strict=True):
-            parts[SPLITS.index(split)].examples += find_examples(spec, file)
+            examples = find_examples(spec, file)
+            if split == TRAIN or _can_extract(spec, examples):
+                parts[SPLITS.index(split)].examples += examples
+            else:
+                report.notes.append(f"{file.name} is left out; tpufit predict takes it as it is.")
         count = sum(len(part.examples) for part in parts)
         report.found = f"{counted(count, 'record')} for {kind.replace('_', ' ')} in {source}"
         return Plan(spec, None, [part for part in parts if part.examples], own)

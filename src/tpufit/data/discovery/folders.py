@@ -1,5 +1,6 @@
 """Examples that are files or folders: their splits, and labels from a table or from folders."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from tpufit.errors import TpufitError
 from tpufit.features.listing import name_examples
 
 LABELS_FROM_FOLDERS = Path("folders")
+_MASKS = re.compile(r"(^|_)(masks|labels|annotations|segmentations)(Tr|Ts)?$", re.IGNORECASE)
 
 
 def label_files(
@@ -49,6 +51,11 @@ def label_files(
         for entry, folder in zip(entries, folders, strict=True):
             entry.label = Label((folder,), entry.name) if folder else None
         labelling = Labelling("folder names", task=options.task or "classes")
+        if masks := sorted(name for name in set(folders) if name and _MASKS.search(name)):
+            report.notes.append(
+                f"Warning: {some_of(masks)} is taken for a class. To train on masks, "
+                "pass arrays or a Python dataset to tpufit.pack."
+            )
     if options.group == FOLDER_GROUPS:
         for entry, each in zip(entries, relative, strict=True):
             entry.group = "/".join(each[:-1])
@@ -97,10 +104,9 @@ def _class_folders(entries: Sequence[Entry], paths: Sequence[Parts]) -> list[str
 
 
 def _shared_depth(paths: Sequence[Parts]) -> int:
-    """How many folders deep all the paths agree."""
-    first, last = min(paths), max(paths)
+    """How many levels hold just one folder. Loose files beside it do not count."""
     depth = 0
-    while depth + 1 < min(len(first), len(last)) and first[depth] == last[depth]:
+    while len({parts[depth] for parts in paths if len(parts) > depth + 1}) == 1:
         depth += 1
     return depth
 

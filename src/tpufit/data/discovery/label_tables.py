@@ -80,15 +80,17 @@ class LabelTables:
                 if "label" in path.name.lower() or (path in likely and not has_class_folders):
                     raise
                 continue
-            if len(table.header) < 2 or self._guess_id_column(table) is None:
+            is_training = self._split_of(table) in (None, TRAIN)
+            if (is_training and len(table.header) < 2) or self._guess_id_column(table) is None:
                 continue
-            if has_class_folders and not names_its_label(table) and not self._options.label_column:
+            is_clear = names_its_label(table) or self._options.label_column
+            if has_class_folders and is_training and not is_clear:
                 self._report.notes.append(f"{path.name} is not used; --labels would use it.")
                 continue
             tables.append(table)
         chosen = []
         for split in SPLITS:
-            rivals = [table for table in tables if self._splits_of(table)[0] == split]
+            rivals = [table for table in tables if (self._split_of(table) or TRAIN) == split]
             rivals = [table for table in rivals if names_its_label(table)] or rivals
             if len({table.path.name for table in rivals}) > 1:
                 raise TpufitError(
@@ -96,6 +98,8 @@ class LabelTables:
                     f"Several tables name these files: {some_of([t.path for t in rivals])}.",
                     "Choose one with --labels.",
                 )
+            if split == TRAIN and not rivals and (has_class_folders or self._has_splits):
+                return []
             chosen += rivals
         return chosen
 
@@ -113,9 +117,12 @@ class LabelTables:
                 "Add a column of labels, or name it with --label-column.",
             )
         names = [first.header[column] for column in columns]
+        # train.csv and test.csv can share one folder of files.
+        names_splits = self._split_of(first) in (None, TRAIN) and self._options.labels is None
         for table in tables:
-            if len(table.find(names)) == len(names):
-                self._apply(table, columns if table is first else table.find(names))
+            own = columns if table is first else table.find(names)
+            split = self._split_of(table) if names_splits else None
+            self._apply(table, own if len(own) == len(columns) else [], split)
         origin = first.path.name + (f" and {len(tables) - 1:,} more" if tables[1:] else "")
         return Labelling(
             f"{origin}, {'column' if len(names) == 1 else 'columns'} {some_of(names)}",
@@ -124,7 +131,7 @@ class LabelTables:
             first.header[id_column] if first.has_header else None,
         )
 
-    def _apply(self, table: Table, columns: list[int]) -> None:
+    def _apply(self, table: Table, columns: list[int], split: str | None) -> None:
         ids = table.values(self._id_column(table))
         matches = self._match(table, ids)
         closest: dict[Parts, tuple[bool, ...]] = {}
@@ -146,8 +153,8 @@ class LabelTables:
                     entry.group = groups[row]
                 elif len(target.examples) > 1 and self._options.group != NO_GROUPS:
                     entry.group = entry.group or "/".join(target.parts)
-                if splits and not self._has_splits:
-                    entry.split = splits[row]
+                if not self._has_splits:
+                    entry.split = splits[row] if splits else split or entry.split
 
     def _match(self, table: Table, ids: list[str]) -> list[Match]:
         """Ids name examples or else folders of them, whichever explains more rows."""
@@ -167,13 +174,16 @@ class LabelTables:
                 break
         return best
 
+    def _split_of(self, table: Table) -> str | None:
+        inside = table.path.is_relative_to(self._root)
+        folders = table.path.relative_to(self._root).parts[:-1] if inside else ()
+        return split_named(table.path.name) or split_named("/".join(folders))
+
     def _splits_of(self, table: Table) -> Sequence[str]:
         """train.csv says nothing of test/1.jpg, even if train/1.jpg is missing."""
-        named = split_named(table.path.name)
-        if table.path.is_relative_to(self._root):
-            named = named or split_named("/".join(table.path.relative_to(self._root).parts[:-1]))
+        named = self._split_of(table)
         if not self._has_splits or named is None:
-            return [named, *SPLITS] if named and self._options.labels is None else SPLITS
+            return SPLITS
         return SPLITS[:2] if named == TRAIN else [named]
 
     def _groups(self, table: Table, ids: list[str]) -> list[str] | None:

@@ -9,17 +9,20 @@ from tpufit.data.discovery.label_tables import LabelTables
 from tpufit.data.discovery.options import RawOptions
 from tpufit.data.discovery.plan import SPLITS, TRAIN, Entry, Labelling, Plan, assemble, split_named
 from tpufit.data.discovery.report import Report, counted, some_of
+from tpufit.data.discovery.targets import Label
 from tpufit.data.discovery.volume_survey import volume_spec
 from tpufit.errors import TpufitError
 from tpufit.features.array_files import (
     INPUT_WORDS,
     ArrayHeader,
     ArrayRow,
+    not_numbers,
     open_stack,
     read_headers,
     words_of,
 )
-from tpufit.features.listing import without_suffix
+from tpufit.features.bad_files import bad_file, unless_bad
+from tpufit.features.listing import suffix_of, without_suffix
 from tpufit.features.spec import Example, image_spec, new_spec
 from tpufit.features.tables import Table, read_table
 from tpufit.features.text import id_column
@@ -50,19 +53,53 @@ class Stack(NamedTuple):
         return array.reshape(len(array), -1).astype(str).tolist()
 
 
-def are_stacks(files: Sequence[Path]) -> bool:
-    """Whether the NumPy files of a folder are inputs and labels, and not one example each."""
-    names = [set(words_of(without_suffix(file.name))) for file in files[: 4 * len(SPLITS) + 1]]
-    is_named = all(
-        words & (INPUT_WORDS | _LABEL_WORDS | _GROUP_WORDS | _ID_WORDS) for words in names
-    )
-    has_labels = any(words & _LABEL_WORDS for words in names)
-    return len({frozenset(words) for words in names}) == len(files) and is_named and has_labels
+def are_stacks(source: Path, files: Sequence[Path]) -> bool:
+    """Whether NumPy files hold many examples each, and not one."""
+    words = [frozenset(words_of(without_suffix(file.name))) for file in files]
+    roles = INPUT_WORDS | _LABEL_WORDS | _GROUP_WORDS | _ID_WORDS
+    is_named = len(set(words)) == len(files) and all(each & roles for each in words)
+    if not source.is_dir() or (is_named and any(each & _LABEL_WORDS for each in words)):
+        return True
+    try:
+        stacks = _stacks(files[:1])
+    except TpufitError:  # A bad file, which is reported when it is packed.
+        return False
+    inputs = {s.header.shape[:1] for s in stacks if s.role == "x"} - {(), (1,)}
+    labels = {s.header.shape[:1] for s in stacks if s.role == "y" and len(s.header.shape) <= 2}
+    return bool(inputs & labels) or (len(files) == 1 and len(stacks[0].header.shape) > 3)
+
+
+def label_from_own_files(entries: Sequence[Entry], options: RawOptions) -> Labelling | None:
+    """Labels that lie beside each volume in its .npz file."""
+    names: list[str] = []
+    for entry in entries:
+        path = entry.example.raw
+        if not isinstance(path, Path) or suffix_of(path.name) != ".npz":
+            return None
+        with unless_bad():
+            own = [s for s in _stacks([path]) if s.role == "y" and len(s.header.shape) <= 1]
+            if not own and not names:
+                return None
+            for stack in own[:1]:
+                cells = tuple(open_stack(path, stack.key).ravel().astype(str).tolist())
+                names = names or _column_names(len(cells))
+                entry.label = Label(cells, str(path)) if len(cells) == len(names) else None
+    return Labelling("each file's own array", names, options.task) if names else None
+
+
+def _stacks(files: Sequence[Path]) -> list[Stack]:
+    stacks = [Stack(f, key, header) for f in files for key, header in read_headers(f).items()]
+    if not stacks:
+        raise bad_file(files[0], "it holds no arrays")
+    return stacks
+
+
+def _column_names(count: int) -> list[str]:
+    return ["label"] if count == 1 else [str(column) for column in range(count)]
 
 
 def plan_stacks(source: Path, files: Sequence[Path], options: RawOptions, report: Report) -> Plan:
-    stacks = [Stack(f, key, header) for f in files for key, header in read_headers(f).items()]
-    splits = _by_split(source, [stack for stack in stacks if stack.header.shape], report)
+    splits = _by_split(source, [stack for stack in _stacks(files) if stack.header.shape], report)
     inputs = next(iter(splits.values()))["x"].header
     kind = _kind(inputs, options)
     options = options.for_kind(kind)
@@ -90,7 +127,7 @@ def plan_stacks(source: Path, files: Sequence[Path], options: RawOptions, report
 
 def _by_split(source: Path, stacks: list[Stack], report: Report) -> dict[str, dict[str, Stack]]:
     splits: dict[str, dict[str, Stack]] = {}
-    named = [split_named(stack.name) or TRAIN for stack in stacks]
+    named = [split_named(stack.name) or split_named(stack.path.name) or TRAIN for stack in stacks]
     if len(set(named)) == 1:
         named = [TRAIN] * len(stacks)
     for split in SPLITS:
@@ -99,6 +136,12 @@ def _by_split(source: Path, stacks: list[Stack], report: Report) -> dict[str, di
         if len(inputs) == 1:
             splits[split] = {s.role: s for s in members if s.role} | {"x": inputs[0]}
     if TRAIN not in splits:
+        if len({stack.path for stack in stacks if stack.key}) > 1:
+            raise TpufitError(
+                "no-examples",
+                f"The .npz files of {source} each hold many examples.",
+                f"Pack one of them, such as {stacks[0].path}.",
+            )
         shapes = [f"{stack.name} {list(stack.header.shape)}" for stack in stacks]
         raise TpufitError(
             "no-examples",
@@ -129,6 +172,8 @@ def _entries(
     split: str, roles: dict[str, Stack], options: RawOptions
 ) -> tuple[list[Entry], Labelling | None]:
     x = roles["x"]
+    if x.header.dtype.kind not in "biuf":
+        raise not_numbers(x.path, x.header.dtype)
     count = x.header.shape[0]
     if count == 0 and split == TRAIN:
         raise TpufitError("no-examples", f"{x.name} in {x.path} has no rows.", "Check the file.")
@@ -153,7 +198,7 @@ def _entries(
     if "y" not in roles:
         return entries, None
     y, rows = roles["y"], roles["y"].cells()
-    names = ["label"] if len(rows[0]) == 1 else [str(column) for column in range(len(rows[0]))]
+    names = _column_names(len(rows[0]))
     table = Table(y.path, names, rows, list(range(1, count + 1)))
     labels = read_labels(table, range(len(names)), options.task)
     for entry, label in zip(entries, labels, strict=True):

@@ -58,6 +58,8 @@ def parse_targets(labels: Sequence[Label], columns: Sequence[str], task: str | N
     first_seen = {label.cells[0]: label.where for label in reversed(labels)}
     cells = [label.cells[0] for label in labels]
     chosen = task or _guess_task(first_seen, columns[0])
+    if task is None and chosen == "classes":
+        _refuse_stray_words(cells, first_seen, columns[0])
     if chosen == "regression":
         amounts = _amounts(first_seen, columns[0])
         return Targets(chosen, None, np.array([[amounts[cell]] for cell in cells], np.float32))
@@ -67,7 +69,7 @@ def parse_targets(labels: Sequence[Label], columns: Sequence[str], task: str | N
         separator = next((s for s in _SEPARATORS if any(s in cell for cell in first_seen)), "|")
         tags = {cell: _tags(cell, separator) for cell in first_seen}
     places = {tag: first_seen[cell] for cell, each in tags.items() for tag in each}
-    classes, numbers = _number_classes(places, allow_any_case=task is not None)
+    classes, numbers = _number_classes(places, keep_spellings=task is not None)
     if chosen == "classes":
         return Targets(chosen, classes, np.array([numbers[cell] for cell in cells], np.int32))
     values = np.zeros((len(cells), len(classes)), np.float32)
@@ -122,15 +124,28 @@ def _guess_task(first_seen: dict[str, str], column: str) -> str:
     return "classes"
 
 
+def _refuse_stray_words(cells: list[str], first_seen: dict[str, str], column: str) -> None:
+    """Among numbered classes, a rare word such as `#DIV/0!` is a slip and not a class."""
+    words = {cell for cell in first_seen if _number(cell) is None}
+    strays = [cell for cell in cells if cell in words]
+    numbered = len(cells) - len(strays)
+    if strays and len(strays) <= max(1, len(cells) / 1000) and numbered > 2 * len(first_seen) - 2:
+        raise TpufitError(
+            "ambiguous-labels",
+            f"{first_seen[strays[0]]} has {strays[0]!r} for {column}, where others have numbers.",
+            "Correct it or leave it blank, or pass --task classes if it is a class.",
+        )
+
+
 def _lists_tags(cells: Collection[str]) -> bool:
     if all(re.fullmatch(r"\[.*\]", cell, re.DOTALL) for cell in cells):
         return any(len(_tags(cell, ",")) != 1 for cell in cells)
     for separator in _SEPARATORS:
         lists = [_tags(cell, separator) for cell in cells if separator in cell]
-        if lists and separator in "|;":
+        tags = {tag for each in lists for tag in each}
+        if separator in "|;" and (tags & set(cells) or len(tags) < sum(map(len, lists))):
             return True
         # Names hold commas and spaces too, but their words seldom stand alone or recombine.
-        tags = {tag for each in lists for tag in each}
         if lists and len(tags & set(cells)) > len(tags) / 2:
             return True
         if tags & set(cells) and len(tags) < len(lists):
@@ -148,37 +163,41 @@ def _tags(cell: str, separator: str) -> list[str]:
 
 
 def _number_classes(
-    first_seen: dict[str, str], *, allow_any_case: bool
+    first_seen: dict[str, str], *, keep_spellings: bool
 ) -> tuple[tuple[str, ...], dict[str, int]]:
     """The class names in order, and the class of each spelling."""
     numbers = {cell: _number(cell) for cell in first_seen}
     if all(number is not None and number.is_integer() for number in numbers.values()):
         # 1.0 is class 1. Zeros in front stay, unless some spellings have lost them.
-        names = {c: c if c.isdecimal() else f"{numbers[c]:.0f}" for c in first_seen}
-        if not allow_any_case and len(set(names.values())) > len(set(map(int, names.values()))):
+        names = {c: c if c.isascii() and c.isdecimal() else f"{numbers[c]:.0f}" for c in first_seen}
+        if not keep_spellings and len(set(names.values())) > len(set(map(int, names.values()))):
             names = {cell: str(int(name)) for cell, name in names.items()}
         classes = sorted(set(names.values()), key=lambda name: (int(name), name))
     else:
         names = {c: " ".join(unicodedata.normalize("NFC", c).split()) for c in first_seen}
-        if not allow_any_case:
-            names = _one_case_each(names, first_seen)
+        if not keep_spellings:
+            names = _one_spelling_each(names, first_seen)
         classes = sorted(set(names.values()))
     index = {name: number for number, name in enumerate(classes)}
     return tuple(classes), {cell: index[name] for cell, name in names.items()}
 
 
-def _one_case_each(names: dict[str, str], first_seen: dict[str, str]) -> dict[str, str]:
-    spellings: dict[str, str] = {}
+def _one_spelling_each(names: dict[str, str], first_seen: dict[str, str]) -> dict[str, str]:
+    """Refuse `Cat` beside `cat`, which may or may not be one class. `TRUE` is always `true`."""
+    first_of: dict[str, str] = {}
+    spelled = {}
     for cell, name in names.items():
-        other = spellings.setdefault(name.casefold() if len(name) > 1 else name, cell)
+        plain = "".join(filter(str.isprintable, unicodedata.normalize("NFKC", name))).rstrip(".")
+        other = first_of.setdefault(plain.casefold() if len(plain) > 1 else name, cell)
         if names[other] != name and name.casefold() not in _TRUTH:
             raise TpufitError(
                 "ambiguous-labels",
                 f"{first_seen[cell]} has {cell!r} and {first_seen[other]} has {other!r}, "
-                "which differ only in case.",
-                "Spell them alike, or pass --task classes if they are two classes.",
+                "which could be one class or two.",
+                "Spell them alike, or pass --task classes if they are two.",
             )
-    return {c: names[spellings[n.casefold() if len(n) > 1 else n]] for c, n in names.items()}
+        spelled[cell] = names[other]
+    return spelled
 
 
 def _amounts(first_seen: dict[str, str], column: str) -> dict[str, float]:
@@ -204,7 +223,7 @@ def _amounts(first_seen: dict[str, str], column: str) -> dict[str, float]:
 
 
 def _number(cell: str) -> float | None:
-    cell = cell.replace("\u2212", "-")
+    cell = unicodedata.normalize("NFKC", cell).replace("\u2212", "-")
     number = float(cell.replace(",", ".")) if _NUMBER.fullmatch(cell) else math.inf
     return number if math.isfinite(number) else None
 

@@ -17,7 +17,7 @@ from tpufit.data.discovery.options import RawOptions
 from tpufit.data.discovery.plan import SPLITS, TRAIN, Entry, Labelling, Plan, assemble, split_named
 from tpufit.data.discovery.report import Report, counted, some_of
 from tpufit.errors import TpufitError
-from tpufit.features.bad_files import BAD_FILE
+from tpufit.features.bad_files import unless_bad
 from tpufit.features.listing import KNOWN_SUFFIXES, suffix_of
 from tpufit.features.spec import Example, FeatureSpec, new_spec
 from tpufit.features.tables import Table, read_table
@@ -75,11 +75,8 @@ def text_spec(
     fields = tokenizer_fields(options.tokenizer)
     texts = []
     for entry in entries[:: len(entries) // _SAMPLED_TEXTS + 1]:
-        try:
+        with unless_bad():
             texts.append(tokenizer_input(entry.example.raw, options.length or _LONGEST_DEFAULT))
-        except TpufitError as error:
-            if error.code != BAD_FILE:  # A bad file is reported when it is packed.
-                raise
     lengths = np.array([len(each) for each in load_tokenizer(fields).encode_batch(texts)] or [1])
     covering = math.ceil(np.percentile(lengths, _COVERED_PERCENT) / _LENGTH_STEP) * _LENGTH_STEP
     length = options.length or min(max(covering, _LENGTH_STEP), _LONGEST_DEFAULT)

@@ -1,8 +1,7 @@
 """The volume spec, from the headers: one dtype has to hold every scan's values."""
 
-import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -11,10 +10,9 @@ from tpufit.data.discovery.options import RawOptions
 from tpufit.data.discovery.plan import Entry
 from tpufit.data.discovery.report import Report
 from tpufit.data.parallel import map_in_order, workers_for
-from tpufit.errors import TpufitError
 from tpufit.features.array_files import ArrayRow, main_array, read_headers
-from tpufit.features.bad_files import BAD_FILE, decoding
-from tpufit.features.dicom_files import likely_dtype, read_header
+from tpufit.features.bad_files import decoding, unless_bad
+from tpufit.features.dicom_files import identifier, likely_dtype, read_header
 from tpufit.features.nifti import nifti_dtype
 from tpufit.features.scans import DicomSeries, Scan, Sequences
 from tpufit.features.spec import FeatureSpec, extract, holds_the_gil, new_spec
@@ -77,11 +75,11 @@ def _read_headers(raws: Sequence[RawVolume]) -> list[tuple[set[np.dtype], str]]:
 
 
 def _dtype_and_patient(scan: Scan) -> tuple[np.dtype, str] | None:
-    with _unless_bad():
+    with unless_bad():
         if isinstance(scan, DicomSeries):
             header = read_header(scan.files[len(scan.files) // 2])
             with decoding(scan, "DICOM"):
-                return likely_dtype(header), str(header.get("PatientID") or "")
+                return likely_dtype(header), identifier(header, "PatientID")
         return nifti_dtype(scan) if format_of(scan) == "nifti" else main_array(scan)[1].dtype, ""
     return None
 
@@ -89,20 +87,10 @@ def _dtype_and_patient(scan: Scan) -> tuple[np.dtype, str] | None:
 def _channel_count(spec: FeatureSpec, raws: Sequence[RawVolume]) -> int | None:
     as_floats = functools.partial(extract, spec | {"dtype": "float32", "size": [1, 1, 1]})
     for raw in raws[:_MOST_TRIES]:
-        with _unless_bad():
+        with unless_bad():
             return as_floats(raw)["x"].shape[-1]
     return None
 
 
 def _scans(raw: RawVolume) -> list:
     return [scan for scan in raw.scans if scan] if isinstance(raw, Sequences) else [raw]
-
-
-@contextlib.contextmanager
-def _unless_bad() -> Iterator[None]:
-    """A bad file is reported, or skipped, when its turn comes to be packed."""
-    try:
-        yield
-    except TpufitError as error:
-        if error.code != BAD_FILE:
-            raise

@@ -1,0 +1,127 @@
+import csv
+import gzip
+import io
+import json
+
+import pyarrow as pa
+import pyarrow.parquet
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tpufit import TpufitError
+from tpufit.features.tables import read_table
+
+CLEAN = "id,label\n007,café\n010,dog\n300,café\n"
+ROWS = [["007", "café"], ["010", "dog"], ["300", "café"]]
+RECORDS = [{"id": name, "label": label} for name, label in ROWS]
+SAVED_AS = {
+    "clean.csv": CLEAN.encode(),
+    "bom.csv": CLEAN.encode("utf-8-sig"),
+    "utf16.csv": CLEAN.replace(",", "\t").encode("utf-16"),
+    "utf16-no-bom.csv": CLEAN.encode("utf-16-be"),
+    "windows.csv": CLEAN.replace(",", ";").replace("\n", "\r\n").encode("cp1252"),
+    "mac.csv": CLEAN.replace("\n", "\r").encode(),
+    "sep.csv": ("sep=|\n" + CLEAN.replace(",", "|")).encode(),
+    "title.csv": f"Labels, second draft\nExported today\n\n{CLEAN}".encode(),
+    "padded-title.csv": f"Labels,\n,\n{CLEAN},\n\n".encode(),
+    "spaces.csv": ' id , label\n 007 , "café" \n\n010,\u00a0dog\n300 ,café'.encode(),
+    "margins.csv": "".join(f",{line},,\n" for line in CLEAN.splitlines()).encode(),
+    "joined.csv": "id,label\n007,café\n\ufeffid,label\n010,dog\n300,café\nTotal,3\n".encode(),
+    "zipped.csv.gz": gzip.compress(CLEAN.encode()),
+    "lines.jsonl": "\n\n".join(map(json.dumps, RECORDS)).encode(),
+    "list.json": json.dumps({"annotations": RECORDS}).encode("utf-16"),
+    "mapping.json": json.dumps({name: {"label": label} for name, label in ROWS}).encode(),
+    "flat.json": json.dumps(dict(ROWS)).encode(),
+}
+
+
+def read(tmp_path, content, name="table.csv"):
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return read_table(tmp_path / name)
+
+
+@pytest.mark.parametrize("name", SAVED_AS)
+def test_however_it_is_saved_it_is_the_same_table(tmp_path, name):
+    table = read(tmp_path, SAVED_AS[name], name)
+    assert (table.header, table.rows) == (["id", "label"], ROWS)
+
+
+def test_parquet(tmp_path):
+    pyarrow.parquet.write_table(pa.Table.from_pylist(RECORDS), tmp_path / "a.parquet")
+    assert read_table(tmp_path / "a.parquet").rows == ROWS
+
+
+@pytest.mark.parametrize(
+    ("content", "header", "first"),
+    [
+        ("a.jpg,cat\nb.jpg,dog\n", ["1", "2"], ["a.jpg", "cat"]),
+        ("a.jpg 3\nb.jpg 4\n", ["1", "2"], ["a.jpg", "3"]),
+        ("x1,text\nx2,image\nx3,text\n", ["1", "2"], ["x1", "text"]),
+        ("Bild;Wert\na;1,5\nb;2,5\n", ["Bild", "Wert"], ["a", "1,5"]),
+        (",label\n0,cat\n1,dog\n", ["", "label"], ["0", "cat"]),
+        ("id,0,1\na,1,0\nb,0,1\n", ["id", "0", "1"], ["a", "1", "0"]),
+        ("text\nWell, yes\nno\nmaybe so\n", ["text"], ["Well, yes"]),
+    ],
+)
+def test_the_header_is_told_from_data(tmp_path, content, header, first):
+    table = read(tmp_path, content)
+    assert (table.header, table.rows[0]) == (header, first)
+
+
+def test_bare_quotes_in_tab_separated_text_do_not_join_rows(tmp_path):
+    table = read(tmp_path, '"Wow, she said\t1\nplain\t0\nit is 5"\t1\n', "a.tsv")
+    assert table.values(0) == ['"Wow, she said', "plain", 'it is 5"']
+
+
+def test_real_tables_agree_with_plain_readers(real_data):
+    with (real_data / "banking77/train.csv").open(newline="") as file:
+        _, *rows = csv.reader(file)
+    expected = [[cell.replace("\r\n", "\n").strip() for cell in row] for row in rows]
+    assert read_table(real_data / "banking77/train.csv").rows == expected
+    for path in (real_data / "sentiment_sentences").glob("*_labelled.txt"):
+        lines = path.read_text().strip().split("\n")
+        assert read_table(path).rows == [[c.strip() for c in line.split("\t")] for line in lines]
+
+
+@given(
+    texts=st.lists(
+        st.text('ab ,;|"\né', min_size=1).map(lambda t: f"a{t}b"), min_size=1, max_size=6
+    ),
+    delimiter=st.sampled_from(",;\t"),
+    quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+)
+def test_whatever_csv_writes_is_read_back(tmp_path_factory, texts, delimiter, quoting):
+    rows = [[text, str(number)] for number, text in enumerate(texts)]
+    content = io.StringIO()
+    csv.writer(content, delimiter=delimiter, quoting=quoting).writerows([["text", "label"], *rows])
+    assert read(tmp_path_factory.mktemp("csv"), content.getvalue()).rows == rows
+
+
+@given(
+    content=st.binary(max_size=60) | st.text('ab1,;\t"\n\r #{}[]:', max_size=60),
+    name=st.sampled_from(["a.csv", "a.tsv", "a.txt", "a.json", "a.jsonl", "a.parquet"]),
+)
+def test_any_bytes_give_a_rectangle_or_a_clear_error(tmp_path_factory, content, name):
+    try:
+        table = read(tmp_path_factory.mktemp("fuzz"), content, name)
+    except TpufitError as error:
+        assert name in error.message
+    else:
+        assert all(len(row) == len(table.header) for row in table.rows)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "problem"),
+    [
+        ("a.csv", "id,label\n1,cat\n2,big, black dog\n3,cat\n", "line 3 has 3 cells"),
+        ("a.csv", 'id,label\n1,cat\n2,"dog\n3,cat\n', "after line 2 is not closed"),
+        ("a.csv", "id,label\n1,café\n".encode() + b"2,caf\xe9\n", "line 3 is not valid UTF-8"),
+        ("a.csv", b"PK\x03\x04....", "workbook"),
+        ("a.jsonl", '{"id": 1}\n{"id": \n', "line 3"),
+        ("a.json", '{"a.mp4": "FAKE", "a.mp4": "REAL"}', "'a.mp4' twice"),
+    ],
+)
+def test_a_broken_table_says_where(tmp_path, name, content, problem):
+    with pytest.raises(TpufitError, match=problem):
+        read(tmp_path, content, name)
