@@ -146,6 +146,13 @@ class Bucket:
             names = [name for name in store.objects.get(self.name, {}) if name.startswith(prefix)]
             return {name: store.get_file(self.name, name) for name in sorted(names)}
 
+    def saved_steps(self, run):
+        """The steps of the whole checkpoints of `run`, a name within the bucket."""
+        pattern = re.escape(run) + r"/checkpoints/(\d+)/commit_success\.txt"
+        with self._emulator.lock:
+            names = list(self._emulator.store.objects.get(self.name, {}))
+        return sorted(int(match[1]) for name in names if (match := re.fullmatch(pattern, name)))
+
     def backdate(self, name, updated):
         self._emulator.store.objects[self.name][name]["updated"] = updated
 

@@ -19,7 +19,7 @@ def parse_train_words(
         if not hasattr(error, "format_message"):
             raise
         fix = "Write a job as the words that would follow `tpufit train`."
-        raise TpufitError("bad-argument", error.format_message(), fix) from error
+        raise TpufitError("bad-argument", error.format_message().rstrip(".") + ".", fix) from error
     options: dict[str, str | None] = {}
     for parameter in command.params:
         value = parsed.params.get(parameter.name)

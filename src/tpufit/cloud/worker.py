@@ -147,7 +147,7 @@ class Worker:
             archive.extractall(self._home)
         python = self._install()
         if python is None:
-            return {"state": "failed", "exit_code": 2}
+            return {"state": "hung" if self._is_hung else "failed", "exit_code": 2}
         platform = (os.environ.get("JAX_PLATFORMS") or "tpu").split(",")[0]
         command = [python, "-m", "tpufit", "train", "--require", platform]
         environment = {
@@ -189,6 +189,7 @@ class Worker:
     def _run(self, state: str, command: list[str], environment: dict[str, str]) -> int:
         if self._was_signalled:
             return 75
+        self._is_hung = False
         (self._home / "code").mkdir(exist_ok=True)
         self._child = subprocess.Popen(
             command, cwd=self._home / "code", env={**os.environ, **environment}

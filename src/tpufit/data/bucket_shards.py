@@ -125,5 +125,6 @@ def _block(url: BucketPath, first: int, end: int, checksum: str) -> bytes:
 def _say_cache_is_full(dataset: BucketPath) -> None:
     say(
         f"Warning: {dataset} does not fit in the cache of {format_bytes(cache.limit_bytes())}, so "
-        f"the rest is read from the bucket each time. If the disk allows, raise {cache.LIMIT_VARIABLE}."
+        "the rest is read from the bucket each time. "
+        f"If the disk has room, raise {cache.LIMIT_VARIABLE}."
     )

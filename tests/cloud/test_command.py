@@ -1,0 +1,219 @@
+"""What `tpufit cloud run` makes of its arguments, the jobs file and the code folder."""
+
+import base64
+import io
+import json
+import re
+import subprocess
+import tarfile
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+from support.commands import invoke, invoke_json
+from support.tpu_service import PROJECT, fake_tpu_service
+
+from tpufit import TpufitError
+from tpufit.cloud import shipment
+from tpufit.cloud.records import FleetRecord, JobRecord, read_reports
+from tpufit.cloud.shipment import build_shipment
+from tpufit.storage.bucket_path import BucketPath
+
+ZONE = "us-central1-a"
+PLACE = ("--tpu", "v5e-8", "--zone", ZONE, "--out", "gs://private/folds", "--project", PROJECT)
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "fleet-1"
+JOBS = """\
+# Five folds, two at a time.
+FOLD=0 train.py --epochs 3   # it's the first
+NOTE="a #b" tpufit train train.py:large --batch-size=64
+
+gs://private/packed --out mine
+"""
+
+
+@pytest.fixture(autouse=True)
+def api(bucket):
+    with fake_tpu_service({(ZONE, False): 1}) as api:
+        yield api
+
+
+def requests(*arguments):
+    return invoke_json("cloud", "run", *PLACE, "--dry-run", *arguments)["requests"]
+
+
+def node_of(request):
+    return request["queuedResource"]["tpu"]["nodeSpec"][0]["node"]
+
+
+def config_of(request):
+    script = node_of(request)["metadata"]["startup-script"]
+    return json.loads(base64.b64decode(re.search(r"config.json <<\S+\n([^-]+)END-", script)[1]))
+
+
+def error_of(*arguments, exit_code=2):
+    error = invoke_json("cloud", *arguments, exit_code=exit_code)["error"]
+    return f"{error['code']}: {error['message']} {error['fix']}"
+
+
+def test_a_dry_run_shows_the_request_and_contacts_nothing(bucket, api):
+    api.outage = {"code": 7, "message": "Nothing may arrive here."}
+    (request,) = requests("train.py:job", "--spot", "--service-account", "sa@p.example")
+    assert request["parent"] == f"projects/{PROJECT}/locations/{ZONE}"
+    assert request["queuedResource"]["spot"] == {}
+    node = node_of(request)
+    assert (node["acceleratorType"], node["runtimeVersion"]) == (
+        "v5litepod-8",
+        "v2-alpha-tpuv5-lite",
+    )
+    assert node["serviceAccount"] == {"email": "sa@p.example"}
+    assert "Nothing was sent" in invoke("cloud", "run", "train.py", *PLACE, "--dry-run").stdout
+    assert not bucket.requests
+
+
+def test_each_tier_keeps_to_its_zones_and_count():
+    Path("jobs.txt").write_text("".join(f"FOLD={fold} train.py\n" for fold in range(3)))
+    limits = ("--on-demand", 1, "--spot-count", 2, "--spot-zone", "europe-west4-b")
+    found = requests("--jobs", "jobs.txt", *limits)
+    places = [(one["parent"].rpartition("/")[2], "spot" in one["queuedResource"]) for one in found]
+    assert places == [(ZONE, False), ("europe-west4-b", True), ("europe-west4-b", True)]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [JOBS.encode(), JOBS.replace("\n", "\r\n").encode("utf-8-sig"), JOBS.encode("utf-16")],
+    ids=["plain", "notepad", "powershell"],
+)
+def test_a_jobs_file(content):
+    Path("jobs.txt").write_bytes(content)
+    configs = [config_of(one) for one in requests("--jobs", "jobs.txt", "--epochs", 9)]
+    out = "--out=gs://private/folds"
+    assert [(config["environment"], *config["arguments"]) for config in configs] == [
+        ({"FOLD": "0"}, "./train.py:job", "--epochs=3", f"{out}/train-fold-0"),
+        (
+            {"NOTE": "a #b"},
+            *("./train.py:large", "--epochs=9", "--batch-size=64"),
+            f"{out}/train-large-note-a-b-batch-size-64",
+        ),
+        ({}, "gs://private/packed", "--epochs=9", f"{out}/mine"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        ("train.py --epochs 2", "line 1 trains into gs://private/folds/train too"),
+        ("train.py --epoks 2", "--epoks"),
+        ("train.py --epochs many", "Invalid value for '--epochs'"),
+        ("train.py --backbone 'open", "no closing quotation"),
+        ("train.py --time-limit 1h", "--time-limit is not for jobs in the cloud"),
+        ("train.py --out ../elsewhere", "not a usable"),
+        ("missing.py:job", "missing.py does not exist"),
+        (".", "on this machine"),
+    ],
+)
+def test_a_bad_line_is_named(line, said):
+    Path("jobs.txt").write_text(f"train.py\n{line}\n")
+    error = error_of("run", "--jobs", "jobs.txt", *PLACE)
+    assert "jobs.txt, line 2" in error
+    assert said in error
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        (["--out", "runs/local"], "gs://BUCKET/FOLDER"),
+        (["--zone", "us-central1"], "not a zone"),
+        (["--tpu", "tpu7x-8"], "v2 to v6e"),
+        (["--on-demand", 0], "Both counts are 0"),
+        (["--project", "a/b"], "not a project id"),
+        ([], "no-bucket"),
+    ],
+)
+def test_bad_arguments_cost_no_tpu(api, arguments, said):
+    assert said in error_of("run", "train.py", *PLACE, *arguments)
+    assert not api.created
+
+
+def test_a_denied_bucket_or_zone_costs_no_tpu(bucket, api):
+    command = ("run", "train.py", *PLACE, "--out", f"{bucket.url}/run", "--no-check")
+    assert "Location asia-east1-c" in error_of(*command, "--zone", "asia-east1-c")
+    bucket.fail("POST", 403, message="ada@uni.example does not have access")
+    assert "ada@uni.example may not write" in error_of(*command)
+    assert not api.created
+
+
+def test_a_refusal_that_will_not_pass_ends_the_command(bucket, api):
+    api.refusals.append(("operation", {"code": 3, "message": "The zone has no such type."}))
+    command = (
+        "run",
+        "train.py",
+        *PLACE,
+        "--out",
+        f"{bucket.url}/run",
+        "--no-check",
+        "--poll",
+        0.05,
+    )
+    assert "cloud-refused: The Cloud TPU API: The zone has no such type." in error_of(*command)
+
+
+def test_the_job_is_checked_as_shipped(bucket, api):
+    Path(".env").touch()
+    Path("train.py").write_text("open('.env')\n")
+    error = error_of("run", "train.py", *PLACE, "--out", f"{bucket.url}/run")
+    assert "No such file or directory: '.env'" in error
+    assert "No TPU was asked for" in error
+    assert not api.created
+
+
+def test_status_logs_and_down_need_a_clear_subject(bucket):
+    assert "--all" in error_of("down")
+    for command in ("status", "logs", "down"):
+        assert "not-a-fleet" in error_of(command, f"{bucket.url}/typo")
+    assert invoke("cloud", "status").stdout == "tpufit holds no TPUs there.\n"
+
+
+def test_code_is_shipped_and_data_and_secrets_are_not(monkeypatch):
+    files = {
+        "train.py": "import json, helpers, tpufit\nfrom PIL import Image\n",
+        "helpers/__init__.py": "def f():\n    import hypothesis.strategies\n",
+        "unused.py": "import pytest\n",
+        "requirements.txt": "Keras>=3.13\n",
+        ".gitignore": "scratch/\n",
+        "scratch/notes.txt": "",
+        "key.json": '{"private_key": "-----BEGIN PRIVATE KEY-----"}',
+        "kaggle.json": "{}",
+        "env/pyvenv.cfg": "",
+        "packed/dataset.json": "",
+        "big.npy": "0" * 2000,
+    }
+    for name, text in files.items():
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text(text)
+    subprocess.run(["git", "init", "--quiet"], check=True)
+    monkeypatch.setattr(shipment, "_LARGEST_FILE", 1000)
+    scripts = [Path("train.py").resolve()]
+    shipped = build_shipment(scripts)
+    assert shipped.files == ["helpers/__init__.py", "requirements.txt", "train.py", "unused.py"]
+    assert len(shipped.left_out) == 6
+    with tarfile.open(fileobj=io.BytesIO(shipped.content)) as archive:
+        assert "library/tpufit/training/fit.py" in archive.getnames()
+    pinned = dict(pin.split("==") for pin in shipped.requirements)
+    assert pinned["jax[tpu]"] == metadata.version("jax")
+    assert {"hypothesis", "gcsfs", "orbax-checkpoint"} <= pinned.keys()
+    assert not {"keras", "pytest", "tpufit", "helpers"} & pinned.keys()
+    monkeypatch.setattr(shipment, "_MOST_FILES", 2)
+    with pytest.raises(TpufitError, match="folder of its own"):
+        build_shipment(scripts)
+
+
+def test_version_1_of_the_records_is_read_and_a_later_one_refused(bucket):
+    run = BucketPath.of(f"{bucket.url}/run")
+    for file in FIXTURE.rglob("*.json"):
+        (run / ".cloud" / file.relative_to(FIXTURE).as_posix()).upload(file)
+    record = JobRecord.read(run)
+    assert (record.state, record.attempt, record.preemptions) == ("placed", 2, 1)
+    assert read_reports(run, record)[0].step == 120
+    assert FleetRecord.read(run).zones == [ZONE]
+    (run / ".cloud/fleet.json").write(b'{"version": 2}')
+    assert "format-too-new" in error_of("status", run)
