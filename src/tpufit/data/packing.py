@@ -17,6 +17,8 @@ from tpufit.data.discovery.report import Report, say_skipped
 from tpufit.data.indexed import IndexedSource
 from tpufit.data.opening import open_source
 from tpufit.data.plan_writing import write_plan
+from tpufit.data.python_data.base import PythonSource
+from tpufit.data.python_data.storing import store as store_python
 from tpufit.data.source import BatchLayout, Source
 from tpufit.data.staging import check_target, holds_dataset
 from tpufit.data.store import MANIFEST_FILE, DatasetWriter
@@ -134,7 +136,11 @@ def _pack(
 ) -> Dataset:
     if not _is_path(source):
         options.for_kind("Python")
-        return _pack_source(open_source(source).with_fixed_shapes(), out, overwrite)
+        opened = open_source(source)
+        if isinstance(opened, PythonSource):
+            say(opened.describe(padding=False))
+            return store_python(opened, out, overwrite)
+        return _pack_source(opened, out, overwrite)
     path = local_copy(source)
     if holds_dataset(path):
         raise TpufitError(
