@@ -74,7 +74,9 @@ class ShardFile:
     def check(self) -> None:
         """Notice a file that is missing, has another size, or was written to since it was read."""
         try:
-            status = os.fstat(self._open_file(self.path).descriptor)
+            # Held in a name: the loser of a race to open it is not cached, and would close.
+            file = self._open_file(self.path)
+            status = os.fstat(file.descriptor)
         except OSError as error:
             raise self._unreadable(error) from error
         if status.st_size != self.entry["bytes"]:
