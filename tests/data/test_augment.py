@@ -31,7 +31,7 @@ def outcomes(augment, x, count=200):
 def test_the_random_choices_are_pinned():
     grid = np.arange(100 * 100).reshape(100, 100)
     crop = RandomResizedCrop(8)
-    assert [tuple(crop._box(375, 500, example_rng(0, i))) for i in range(2)] == [
+    assert [tuple(crop.choose_box(375, 500, example_rng(0, i))) for i in range(2)] == [
         (26, 214, 140, 121),
         (6, 37, 367, 424),
     ]
@@ -52,7 +52,7 @@ def test_the_random_choices_are_pinned():
 
 @given(st.integers(1, 300), st.integers(1, 300), st.integers(0, 1000))
 def test_a_box_lies_inside_any_image(height, width, position):
-    box = RandomResizedCrop(8)._box(height, width, example_rng(0, position))
+    box = RandomResizedCrop(8).choose_box(height, width, example_rng(0, position))
     assert 0 <= box.top < box.top + box.height <= height
     assert 0 <= box.left < box.left + box.width <= width
 

@@ -9,7 +9,10 @@ from support.datasets import encode, gradient, write_photos
 
 import tpufit
 from tpufit.augment import Compose, RandomFlip, RandomResizedCrop
+from tpufit.data.arrays import ArraySource
+from tpufit.data.augmentations.fused import FusedCrop
 from tpufit.data.encoded_images import Box, EncodedImage
+from tpufit.data.opening import open_source
 from tpufit.features.images import decode_image
 
 KINDS = {
@@ -111,7 +114,21 @@ def test_a_job_sizes_its_validation_and_features_like_the_augmented_batches(tmp_
     workload = Workload.of(tpufit.Job(model=print, data=photos, validation=photos, augment=corner))
     assert workload.validation[0]["x"].shape == workload.columns["x"].shape == (20, 30, 3)
     assert workload.data.features["size"] == [20, 30]
+    assert open_source(photos.path, like=workload.data).columns["x"].shape == (20, 30, 3)
     got, expected = (next(s.batches(4, seed=0, augment=corner)) for s in (workload.data, photos))
     assert np.array_equal(got["x"], expected["x"])
     with pytest.raises(tpufit.TpufitError, match="A batch needs one shape"):
         Workload.of(tpufit.Job(model=print, data=photos))
+
+
+@pytest.mark.parametrize("size", [8, (30, 70)])
+@pytest.mark.parametrize("flips", [[], [RandomFlip()], [RandomFlip("vertical")]])
+def test_the_fused_crop_equals_the_separate_steps(tmp_path, size, flips):
+    photos = write_photos(tmp_path / "out")
+    augment = Compose(RandomResizedCrop(size), *flips)
+    separate = Compose(*augment.steps, lambda example, rng: {}, lambda example, rng: {})
+    assert FusedCrop.of(separate, photos.columns) is None
+    assert bool(FusedCrop.of(augment, photos.columns)) == ("vertical" not in repr(flips))
+    for source in (photos, ArraySource(**photos.resized(50).read(range(12)))):
+        got, expected = (next(source.batches(30, seed=2, augment=a)) for a in (augment, separate))
+        assert np.array_equal(got["x"], expected["x"]) and np.array_equal(got["y"], expected["y"])

@@ -172,3 +172,12 @@ def test_an_example_unlike_the_others_is_named(tmp_path, second, message):
         writer.add({"x": np.zeros(3)}, id="a")
         writer.add(second, id="b")
     assert list(tmp_path.iterdir()) == []
+
+
+def test_the_documented_pyarrow_reader_gives_the_values(tmp_path):
+    page = (Path(__file__).parents[2] / "docs" / "formats" / "dataset.md").read_text("utf-8")
+    exec(page.split("```python")[1].split("```")[0], names := {})
+    write_every_layout(tmp_path / "out")
+    for name in ("y", "plain", "bits", "narrow", "offset"):
+        expected = np.stack([example[name] for example in every_layout()])
+        assert_identical(names["read_column"](tmp_path / "out", name), expected)

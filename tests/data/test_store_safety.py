@@ -177,9 +177,10 @@ def test_a_mount_point_is_staged_from_inside(tmp_path, monkeypatch, whole):
 
 def test_too_little_space_is_seen_at_the_first_example(tmp_path):
     x = np.random.default_rng(0).random(1 << 17)
-    with pytest.raises(
-        TpufitError, match=r"1,000,000,000 examples need about 953\.7 TiB"
-    ) as caught, DatasetWriter(tmp_path / "out", expected=10**9) as writer:
+    with (
+        pytest.raises(TpufitError, match=r"1,000,000,000 examples need about 953\.7 TiB") as caught,
+        DatasetWriter(tmp_path / "out", expected=10**9) as writer,
+    ):
         writer.add({"x": x})
     assert caught.value.code == "disk-full" and list(tmp_path.iterdir()) == []
 

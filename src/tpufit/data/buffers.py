@@ -1,5 +1,6 @@
 """Batch memory that is reused, because fresh pages cost as much as the copy that fills them."""
 
+import functools
 import math
 import weakref
 from collections import defaultdict, deque
@@ -7,6 +8,8 @@ from collections import defaultdict, deque
 import numpy as np
 
 _SMALLEST_POOLED_BYTES = 1 << 16
+# A caller who kept many batches and lets go of them gets the memory back.
+_MOST_IDLE_BLOCKS = 16
 # JAX takes host memory without a copy only at this alignment.
 _ALIGNMENT = 64
 
@@ -19,16 +22,23 @@ class BufferPool:
     """
 
     def __init__(self) -> None:
-        self._free: defaultdict[int, deque[np.ndarray]] = defaultdict(deque)
+        self._free: defaultdict[int, deque[memoryview]] = defaultdict(
+            functools.partial(deque, maxlen=_MOST_IDLE_BLOCKS)
+        )
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> np.ndarray:
         size = math.prod(shape) * np.dtype(dtype).itemsize
         if size < _SMALLEST_POOLED_BYTES:
             return np.empty(shape, dtype)
         free = self._free[size]
-        block = free.pop() if free else np.empty(size + _ALIGNMENT, np.uint8)
-        start = -block.ctypes.data % _ALIGNMENT
+        block = free.pop() if free else _aligned_block(size)
         # Through a memoryview, so that views of the result keep `lease` alive and not `block`.
-        lease = np.frombuffer(block.data[start : start + size], dtype)
+        lease = np.frombuffer(block, dtype)
         weakref.finalize(lease, free.append, block)
         return lease.reshape(shape)
+
+
+def _aligned_block(size: int) -> memoryview:
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory.data[start : start + size]

@@ -9,6 +9,7 @@ import numpy as np
 import xxhash
 
 from tpufit.data import planes
+from tpufit.data.augmentations.fused import FusedCrop
 from tpufit.data.augmenting import Stored, augmented, decoded, put_row, takes_stored
 from tpufit.data.columns import Arrays, Column
 from tpufit.data.encoded_images import EncodedImage
@@ -16,6 +17,7 @@ from tpufit.data.loader import Request, load
 from tpufit.data.order import example_rng, example_rngs, shuffled_indices
 from tpufit.data.source import Augment, Batch, BatchLayout, Source
 from tpufit.errors import TpufitError, check_choice, check_count
+from tpufit.features.images import resize_image
 
 # Examples on their way to an augmentation are read in pieces that stay in the cache.
 _STAGED_BYTES = 1 << 20
@@ -126,6 +128,9 @@ class IndexedSource(Source):
         self, augment: Augment, seed: int, indices: np.ndarray, positions: np.ndarray, out: Arrays
     ) -> None:
         examples, rngs = self._to_augment(augment, indices), example_rngs(seed, positions.tolist())
+        if fused := FusedCrop.of(augment, self.columns):
+            fused.fill(examples, rngs, out)
+            return
         for row, (index, example, rng) in enumerate(zip(indices, examples, rngs, strict=True)):
             put_row(augmented(augment, example, rng), out, row, index)
 
@@ -152,7 +157,8 @@ class IndexedSource(Source):
 
     def sized_like(self, columns: Mapping[str, Column]) -> Source:
         own, wanted = self.columns.get("x"), columns.get("x")
-        if own is None or wanted is None or (self.features or {}).get("kind") not in _SIZED_KINDS:
+        kind = (self.features or {}).get("kind")
+        if own is None or wanted is None or wanted.is_ragged or kind not in _SIZED_KINDS:
             return self
         if len(own.shape) != len(wanted.shape) or own.shape[-3:-1] == wanted.shape[-3:-1]:
             return self
@@ -265,7 +271,8 @@ class Resized(IndexedSource):
         x = example["x"]
         if isinstance(x, EncodedImage):
             return decoded(example | {"x": x.decode(self.size)})
-        return decoded(example | {"x": planes.resize(x, self.size, x.ndim - 1)})
+        resize = functools.partial(resize_image, size=self.size)
+        return decoded(example | {"x": planes.map_planes(resize, x, x.ndim - 1)})
 
     def fingerprint(self) -> str:
         return xxhash.xxh3_64_hexdigest(f"{self.parent.fingerprint()} {self.size}".encode())

@@ -20,8 +20,8 @@ from tpufit.data.source import Batch
 _MOST_THREADS = 64
 # Below this, handing work to a thread costs a good part of doing it.
 _SMALLEST_TASK_SECONDS = 5e-4
-_LEAST_LOADS_AHEAD, _MOST_BYTES_AHEAD = 2, 256 << 20
-_MOST_BATCHES_A_LOAD, _MOST_BYTES_A_LOAD = 64, 8 << 20
+_LEAST_BATCHES_AHEAD, _MOST_BYTES_AHEAD = 2, 256 << 20
+_MOST_BATCHES_AT_ONCE, _MOST_BYTES_AT_ONCE = 16, 5 << 19
 _CPU_QUOTA_FILE = Path("/sys/fs/cgroup/cpu.max")
 
 
@@ -46,25 +46,12 @@ def usable_cores() -> int:
     return max(1, min(cores or 1, math.ceil(quota / period)))
 
 
-class _Load(NamedTuple):
-    """Consecutive batches in one set of arrays, which `tasks` are filling."""
-
-    requests: list[Request]
-    arrays: Arrays
-    tasks: list[Future[float]]
-
-    def batches(self) -> Iterator[Batch]:
-        end = 0
-        for request in self.requests:
-            start, end = end, end + len(request.indices)
-            yield Batch({name: a[start:end] for name, a in self.arrays.items()}, request.rows)
-
-
 class _Loader:
-    """Sizes its tasks by how long the last ones took.
+    """Divides the work by how long the last batches took.
 
-    A slow batch is cut into a task for each thread, and quick batches are filled several to a
-    task. With more threads than a batch has rows, more batches are loaded ahead.
+    A slow batch is cut into a task for each thread, and with more threads than it has rows, more
+    batches are loaded ahead. Quick batches are filled by the caller's thread when they are asked
+    for, several at once if they are tiny, so that they are still in the cache when they are used.
     """
 
     def __init__(self, fill: Fill, columns: Mapping[str, Column]) -> None:
@@ -73,50 +60,32 @@ class _Loader:
         self._buffers = BufferPool()
         self._threads = min(usable_cores(), _MOST_THREADS)
         self.pool = ThreadPoolExecutor(self._threads, thread_name_prefix="tpufit-loader")
-        self._pending: deque[_Load] = deque()
+        self._pending: deque[tuple[Batch, list[Future[float]]]] = deque()
         self._seconds_a_row = _SMALLEST_TASK_SECONDS
 
     def batches(self, requests: Iterator[Request]) -> Iterator[Batch]:
         # The first batch comes by itself: it may be all that is wanted, and it sets the pace.
         for request in itertools.islice(requests, 1):
-            self._start([request])
-            yield from self._finish_oldest()
+            self._start(request)
+            yield self._finish_oldest()
         for request in requests:
-            self._start([request, *itertools.islice(requests, self._batches_a_load(request) - 1)])
-            while self._is_far_enough_ahead():
-                yield from self._finish_oldest()
+            rows = max(1, len(request.indices))
+            in_a_task = int(_SMALLEST_TASK_SECONDS / (rows * self._seconds_a_row))
+            if in_a_task == 0:
+                self._start(request)
+                while self._is_far_enough_ahead():
+                    yield self._finish_oldest()
+                continue
+            while self._pending:
+                yield self._finish_oldest()
+            in_the_cache = _MOST_BYTES_AT_ONCE // (rows * self._row_bytes)
+            more = max(0, min(in_a_task, in_the_cache, _MOST_BATCHES_AT_ONCE) - 1)
+            yield from self._fill_now([request, *itertools.islice(requests, more)])
         while self._pending:
-            yield from self._finish_oldest()
+            yield self._finish_oldest()
 
-    def _batches_a_load(self, request: Request) -> int:
-        rows = max(1, len(request.indices))
-        most = min(_MOST_BATCHES_A_LOAD, _MOST_BYTES_A_LOAD // (rows * self._row_bytes))
-        wanted = 4 * _SMALLEST_TASK_SECONDS / max(rows * self._seconds_a_row, 1e-9)
-        # Powers of two, so that the buffers come in few sizes.
-        return 1 << (max(1, int(min(most, wanted))).bit_length() - 1)
-
-    def _is_far_enough_ahead(self) -> bool:
-        if len(self._pending) <= _LEAST_LOADS_AHEAD:
-            return False
-        tasks = sum(len(load.tasks) for load in self._pending)
-        size = sum(array.nbytes for load in self._pending for array in load.arrays.values())
-        return tasks > 2 * self._threads or size > _MOST_BYTES_AHEAD
-
-    def _start(self, requests: list[Request]) -> None:
-        indices = np.concatenate([request.indices for request in requests])
-        positions = np.concatenate([request.positions for request in requests])
-        count = len(indices)
-        arrays = {
-            n: self._buffers.empty((count, *c.shape), c.dtype) for n, c in self._columns.items()
-        }
-        worthwhile = int(count * self._seconds_a_row / _SMALLEST_TASK_SECONDS)
-        parts = 1 if len(requests) > 1 else max(1, min(self._threads, count, worthwhile))
-        tasks = []
-        for number in range(parts):
-            part = slice(count * number // parts, count * (number + 1) // parts)
-            out = {name: array[part] for name, array in arrays.items()}
-            tasks.append(self.pool.submit(self._timed_fill, indices[part], positions[part], out))
-        self._pending.append(_Load(requests, arrays, tasks))
+    def _empty(self, rows: int) -> Arrays:
+        return {n: self._buffers.empty((rows, *c.shape), c.dtype) for n, c in self._columns.items()}
 
     def _timed_fill(self, indices: np.ndarray, positions: np.ndarray, out: Arrays) -> float:
         started = time.perf_counter()
@@ -124,11 +93,43 @@ class _Loader:
             self._fill(indices, positions, out)
         return time.perf_counter() - started
 
-    def _finish_oldest(self) -> Iterator[Batch]:
-        load = self._pending.popleft()
-        seconds = sum(task.result() for task in load.tasks)
-        self._seconds_a_row = seconds / max(1, sum(len(r.indices) for r in load.requests))
-        return load.batches()
+    def _note_pace(self, seconds: float, rows: int) -> None:
+        # It rises by steps, so that one pause of the process does not change the way of working.
+        self._seconds_a_row = max(1e-9, min(seconds / max(1, rows), 1.5 * self._seconds_a_row))
+
+    def _fill_now(self, requests: list[Request]) -> Iterator[Batch]:
+        indices = np.concatenate([request.indices for request in requests])
+        positions = np.concatenate([request.positions for request in requests])
+        arrays, end = self._empty(len(indices)), 0
+        self._note_pace(self._timed_fill(indices, positions, arrays), len(indices))
+        for request in requests:
+            start, end = end, end + len(request.indices)
+            yield Batch({name: array[start:end] for name, array in arrays.items()}, request.rows)
+
+    def _start(self, request: Request) -> None:
+        count, tasks = len(request.indices), []
+        arrays = self._empty(count)
+        worthwhile = int(count * self._seconds_a_row / _SMALLEST_TASK_SECONDS)
+        parts = max(1, min(self._threads, count, worthwhile))
+        for number in range(parts):
+            part = slice(count * number // parts, count * (number + 1) // parts)
+            out = {name: array[part] for name, array in arrays.items()}
+            indices, positions = request.indices[part], request.positions[part]
+            tasks.append(self.pool.submit(self._timed_fill, indices, positions, out))
+        self._pending.append((Batch(arrays, request.rows), tasks))
+
+    def _is_far_enough_ahead(self) -> bool:
+        if len(self._pending) <= _LEAST_BATCHES_AHEAD:
+            return False
+        tasks = sum(len(tasks) for _, tasks in self._pending)
+        size = sum(array.nbytes for batch, _ in self._pending for array in batch.arrays.values())
+        return tasks > 2 * self._threads or size > _MOST_BYTES_AHEAD
+
+    def _finish_oldest(self) -> Batch:
+        batch, tasks = self._pending.popleft()
+        seconds = sum(task.result() for task in tasks)
+        self._note_pace(seconds, len(next(iter(batch.arrays.values()))))
+        return batch
 
 
 def load(fill: Fill, columns: Mapping[str, Column], requests: Iterable[Request]) -> Iterator[Batch]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from tpufit.data.arrays import ArraySource, from_array_data, is_array_data
 from tpufit.data.dataset import Dataset
+from tpufit.data.indexed import Resized
 from tpufit.data.python_data.base import Profile, PythonSource
 from tpufit.data.python_data.indexable import IndexableSource
 from tpufit.data.python_data.options import PythonData
@@ -17,10 +18,10 @@ from tpufit.errors import TpufitError
 
 def open_source(data: Any, like: Source | None = None) -> Source:
     """`like` is the training data that `data` goes with, which settles what its shapes mean."""
-    if isinstance(data, Source):
-        return data
-    if isinstance(data, str | os.PathLike):
-        return Dataset(data)
+    if isinstance(data, Source | str | os.PathLike):
+        source = data if isinstance(data, Source) else Dataset(data)
+        needs_size = isinstance(like, Resized) or not (source.features or {}).get("size")
+        return source.sized_like(like.columns) if like is not None and needs_size else source
     if _is_ragged_table(data):
         data = list(zip(*data, strict=True))
     elif is_array_data(data):

@@ -62,11 +62,14 @@ def map_labels(operation: Operation, array: np.ndarray, axes: int) -> np.ndarray
     return flat.take(origins.astype(np.intp), axis=axes - 2)
 
 
+def interpolation(before: tuple[int, ...], after: tuple[int, int]) -> int:
+    """Bilinear sampling is several times faster, and skips no pixel until it halves the size."""
+    is_steep = before[0] > 2 * after[0] or before[1] > 2 * after[1]
+    return cv2.INTER_AREA if is_steep else cv2.INTER_LINEAR
+
+
 def resize(array: np.ndarray, size: tuple[int, int], axes: int) -> np.ndarray:
-    height, width = array.shape[axes - 2 : axes]
-    # Bilinear sampling is several times faster, and skips no pixel until it halves the size.
-    is_steep = height > 2 * size[0] or width > 2 * size[1]
-    method = cv2.INTER_AREA if is_steep else cv2.INTER_LINEAR
+    method = interpolation(array.shape[axes - 2 : axes], size)
     return map_planes(lambda p: cv2.resize(p, size[::-1], interpolation=method), array, axes)
 
 

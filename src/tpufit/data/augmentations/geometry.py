@@ -46,10 +46,10 @@ class RandomResizedCrop(Augmentation):
 
     def __call__(self, example: Stored, rng: np.random.Generator) -> Arrays:
         extent = self._extent(example)
-        box = self._box(extent[-2], extent[-1], rng)
+        box = self.choose_box(extent[-2], extent[-1], rng)
         return {key: self._cut(key, example[key], box, len(extent)) for key in self.keys}
 
-    def _box(self, height: int, width: int, rng: np.random.Generator) -> Box:
+    def choose_box(self, height: int, width: int, rng: np.random.Generator) -> Box:
         (smallest, largest), (narrowest, widest) = self.scale, self.ratio
         for _ in range(_CROP_ATTEMPTS):
             share, aspect, down, across = rng.random(4).tolist()
