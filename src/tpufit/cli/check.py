@@ -4,7 +4,7 @@ import typer
 
 import tpufit
 from tpufit.cli.reporting import JsonOption, reporting
-from tpufit.cli.targets import load_job
+from tpufit.cli.targets import BackboneOption, load_job
 from tpufit.errors import EXIT_NEGATIVE_VERDICT
 from tpufit.hardware.catalogue import find_slice
 
@@ -21,6 +21,7 @@ def check(
     batch_size: Annotated[
         int | None, typer.Option(min=1, help="Examples a step, over all devices.")
     ] = None,
+    backbone: BackboneOption = None,
     effort: Annotated[
         str, typer.Option(help="low is quick, full is exact, auto is full only for a close call.")
     ] = "auto",
@@ -37,9 +38,9 @@ def check(
         names = [find_slice(name).name for names in tpu or () for name in names.split(",")]
         from tpufit.planning.check import as_on_a_tpu_host
 
-        with as_on_a_tpu_host():
-            job = load_job(target, batch_size=batch_size)
         chosen = names if len(names) > 1 else next(iter(names), None)
-        report = tpufit.check(job, chosen, effort=effort, timeout=timeout)
+        with as_on_a_tpu_host():
+            job = load_job(target, batch_size=batch_size, backbone=backbone)
+            report = tpufit.check(job, chosen, effort=effort, timeout=timeout)
         outcome.text, outcome.fields = str(report), report.to_json()
         outcome.exit_code = 0 if report.verdict == "fits" else EXIT_NEGATIVE_VERDICT

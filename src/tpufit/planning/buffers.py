@@ -38,9 +38,11 @@ def compiled_buffers(
     for owner, _, shape in _arguments(program, layers):
         owners[shape].append(owner)
 
+    inputs = {c.shape: f"input {name}" for name, c in program.workload.columns.items() if c.shape}
+
     def layer_of(buffer: Buffer) -> str | None:
         named, alike = layers.of_operation(buffer.origin), owners[buffer.shape]
-        return alike[0] if alike and named not in alike else named
+        return alike[0] if alike and named not in alike else named or inputs.get(buffer.shape[1:])
 
     return [
         LayerBuffer(

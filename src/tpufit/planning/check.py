@@ -21,6 +21,7 @@ from tpufit.program.plan import Plan
 from tpufit.program.workload import Workload
 from tpufit.runtime.deferred import deferring
 from tpufit.runtime.rehearsal import keep_bad_libtpu_out, rehearsal
+from tpufit.runtime.setup import tpu_not_required
 
 _EFFORTS: dict[str, Sequence[Effort]] = {
     "auto": ("low", "full"),
@@ -75,9 +76,9 @@ def check(
 
 @contextlib.contextmanager
 def as_on_a_tpu_host() -> Iterator[None]:
-    """For loading a script: a model that it builds gets a TPU's precision, and takes no memory."""
+    """For loading a script: it may require a TPU, and its models get a TPU's precision."""
     keep_bad_libtpu_out()
-    with global_precision("mixed_bfloat16"), deferring(shapes_only=False):
+    with global_precision("mixed_bfloat16"), deferring(shapes_only=False), tpu_not_required():
         yield
 
 

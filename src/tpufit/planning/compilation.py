@@ -35,19 +35,24 @@ class Compilation:
     origin: str = ""
 
     @classmethod
-    def of(cls, compiled: Any, platform: str) -> Self:
-        memory, costs = compiled.memory_analysis(), compiled.cost_analysis() or {}
+    def of(cls, compiled: Any, platform: str, *, in_detail: bool = True) -> Self:
+        if (memory := compiled.memory_analysis()) is None:
+            return cls("compiled")
         arguments_and_results = (
             memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
         )
         # Only the TPU compiler's own peak includes the temporaries.
         own_peak = getattr(memory, "peak_memory_in_bytes", 0) if platform == "tpu" else 0
+        peak = int(own_peak or arguments_and_results + memory.temp_size_in_bytes)
+        if not in_detail:
+            return cls("compiled", peak)
+        costs = compiled.cost_analysis() or {}
         found = set(buffers_in(compiled.as_text() or ""))
         largest = sorted(found, key=lambda b: (-b.bytes, b))[:_BUFFERS_KEPT]
         most_padded = sorted(found, key=lambda b: (b.unpadded_bytes - b.bytes, b))[:_BUFFERS_KEPT]
         return cls(
             "compiled",
-            peak_bytes=int(own_peak or arguments_and_results + memory.temp_size_in_bytes),
+            peak_bytes=peak,
             flops=max(0.0, costs.get("flops", 0.0)),
             traffic_bytes=max(0.0, costs.get("bytes accessed", 0.0)),
             buffers=tuple(dict.fromkeys(largest + most_padded)),

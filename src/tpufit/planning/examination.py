@@ -1,6 +1,7 @@
 """Plan one model for one TPU, and gather all that the report says about it."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -63,21 +64,21 @@ class Examination:
 
     def _compile(self, make_call: Callable[[], Call], effort: Effort) -> Compilation:
         jaxpr = None
-        with explaining_mismatch("examples", self._planner.workload.columns):
-            try:
+        try:
+            with explaining_mismatch("examples", self._planner.workload.columns):
                 call = make_call()
                 jaxpr = call.trace().jaxpr
-                self._findings += inspection.callback_findings(jaxpr, self._layers)
-                compilation = (self._offline or compile_here)(lambda: call, effort)
-            except Exception as error:
-                is_ours = jaxpr is not None and isinstance(error, OSError)
-                finding = (
-                    None if is_ours else inspection.failure_finding(error, jaxpr, self._layers)
-                )
-                if finding is None:
-                    raise
+            self._findings += inspection.callback_findings(jaxpr, self._layers)
+            compiler = self._offline or functools.partial(compile_here, in_detail=True)
+            compilation = compiler(lambda: call, effort)
+        except Exception as error:
+            if finding := inspection.failure_finding(error, jaxpr, self._layers):
                 self._findings.append(finding)
                 return Compilation("rejected", message=finding.message)
+            if jaxpr is None or self._offline is None or isinstance(error, OSError):
+                raise
+            self._findings.append(inspection.not_portable_finding(error))
+            return Compilation("no_answer")
         if compilation.status == "rejected":
             layer = self._layers.of_operation(compilation.origin)
             subject = f"An operation in layer {layer}" if layer else "The step"

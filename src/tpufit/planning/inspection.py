@@ -27,6 +27,7 @@ _NEEDS_VALUES = (
     jax.errors.TracerArrayConversionError,
     jax.errors.TracerIntegerConversionError,
 )
+_NEEDS_SIZES = re.compile("sequences of concrete values|must have static start|must be static")
 _NO_RULE = re.compile(r"rule for primitive '(\w+)' not found")
 _MOST_NAMED = 5
 
@@ -69,7 +70,7 @@ def failure_finding(error: BaseException, jaxpr: Any, layers: LayerNames | None)
     """
     place = _place(layer_that_raised(error))
     for cause in causes(error):
-        if isinstance(cause, _NEEDS_VALUES) or "must be 1D sequences of concrete" in str(cause):
+        if isinstance(cause, _NEEDS_VALUES) or _NEEDS_SIZES.search(str(cause)):
             return Finding(
                 "unsupported-op",
                 f"A shape or branch in {place} is data-dependent, but the compiler must know "
@@ -79,9 +80,11 @@ def failure_finding(error: BaseException, jaxpr: Any, layers: LayerNames | None)
                 "keep NumPy out of call().",
                 "error",
             )
-    if jaxpr is not None and layers is not None:
-        missing = _NO_RULE.search(str(error))
-        primitive = missing[1] if missing else "pallas_call" if "Mosaic" in str(error) else None
+    missing = _NO_RULE.search(str(error))
+    is_kernel = bool(re.search("Mosaic|Pallas", str(error)))
+    is_limit = missing or is_kernel or isinstance(error, NotImplementedError)
+    if jaxpr is not None and layers is not None and is_limit:
+        primitive = missing[1] if missing else "pallas_call" if is_kernel else None
         scopes = [s for e, s in jaxprs.equations(jaxpr) if e.primitive.name == primitive]
         places = _listed(_place(layers.in_scope(scope)) for scope in scopes)
         subject = f"{primitive} in {places}" if scopes else "The step"
@@ -99,6 +102,16 @@ def rejection_finding(subject: str, reason: str) -> Finding:
         f"{subject} cannot be compiled for a TPU.\n{reason}",
         "Replace it with operations that TPUs have (eigh for eig, say), or compute it on the "
         "host as part of the data. A Pallas kernel needs jax.shard_map around it.",
+        "error",
+    )
+
+
+def not_portable_finding(error: Exception) -> Finding:
+    return Finding(
+        "check-incomplete",
+        f"The step could not be lowered for a TPU that is not attached.\n{_gist(error)}",
+        "Keep the model's code from naming this machine's devices or meshes, or run the check on "
+        "the TPU itself.",
         "error",
     )
 

@@ -53,12 +53,6 @@ class OfflineCompiler:
         exported, request = _lower(make_call())
         request |= {"tpu": self._tpu.name, "effort": effort}
         self.problem = libtpu_problem()
-        if self.problem is None and exported.ordered_effects:
-            self.problem = Finding(
-                "check-incomplete",
-                "A step with an ordered host callback can only be compiled on the TPU itself.",
-                "Remove the callback or its ordered=True, and check again.",
-            )
         if self.problem is not None:
             return Compilation("no_answer")
         path = cache_folder() / "check" / f"{self._key(exported, request)}.json"
@@ -167,17 +161,14 @@ def child_environment() -> dict[str, str]:
 
 def _lower(call: Call) -> tuple[Any, dict[str, Any]]:
     """The step with flat arguments and results, and how they are sharded and donated."""
-    arguments, structure = jax.tree.flatten((call.carried, call.batch))
+    arguments = jax.tree.leaves((call.carried, call.batch))
     traced = call.trace()
-
-    def flat_step(*flat: Any) -> list[Any]:
-        return jax.tree.leaves(call.step.jitted(*structure.unflatten(flat), *call.static))
 
     outputs = jax.tree.broadcast(
         call.step.out_shardings or False, traced.out_info, is_leaf=lambda x: x is False
     )
     donations = [argument.donated for argument in jax.tree.leaves(traced.args_info)]
-    return export_for_tpu(flat_step, arguments), {
+    return export_for_tpu(traced.jaxpr, arguments), {
         "axis": AXIS,
         "inputs": [list(argument.sharding.spec) for argument in arguments],
         "outputs": [list(s.spec) if s else None for s in jax.tree.leaves(outputs)],

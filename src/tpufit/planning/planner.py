@@ -53,20 +53,18 @@ class Planner:
             self.footprint, limit, workload.batch_size, job.sharding, 1 if self.obstacle else parts
         )
 
-    def start_from(self, plan: Plan) -> None:
-        """Try `plan` first, and after it only those that save more memory."""
-
-        def thrift(one: Plan) -> tuple[bool, int, bool]:
-            return one.remat, one.microbatches, one.sharding == "fsdp"
-
-        later = {one: size for one, size in self.plans.items() if thrift(one) > thrift(plan)}
-        self.plans = {plan: self.footprint(plan)} | later
-
     def call(self, plan: Plan, step: Step) -> Call:
         program = self.program(plan)
         return program.train_call() if step == "train" else program.evaluation_call()
 
-    def search(self, compiler: Compiler, efforts: Sequence[Effort], *, aloud: bool) -> Outcome:
+    def search(
+        self,
+        compiler: Compiler,
+        efforts: Sequence[Effort],
+        *,
+        aloud: bool = False,
+        only: Plan | None = None,
+    ) -> Outcome:
         def compile_step(plan: Plan, step: Step, effort: Effort) -> Compilation:
             if aloud:
                 say(f"Compiling the {step} step: {plan}, at {effort} effort ...")
@@ -79,7 +77,8 @@ class Planner:
             return compilation
 
         evaluates = self.workload.validation is not None
-        return Search(self.plans, self.limit, compile_step, efforts, evaluates).run()
+        plans = {only: self.footprint(only)} if only else self.plans
+        return Search(plans, self.limit, compile_step, efforts, evaluates).run()
 
     def out_of_memory(self, outcome: Outcome, device_kind: str) -> Finding:
         """Why nothing fits, and what would."""
@@ -141,14 +140,16 @@ def memory_limit(devices: Sequence[Any]) -> int | None:
     return (local.memory_stats() or {}).get("bytes_limit")
 
 
-def compile_here(make_call: Callable[[], Call], effort: Effort) -> Compilation:
+def compile_here(
+    make_call: Callable[[], Call], effort: Effort, *, in_detail: bool = False
+) -> Compilation:
     """Compile on the attached devices. The step keeps the result, so training starts at once."""
     call = make_call()
     try:
         executable = call.step.executable(call.carried, call.batch, *call.static)
     except jax.errors.JaxRuntimeError as error:
         return Compilation.of_error(error)
-    return Compilation.of(executable, jax.default_backend())
+    return Compilation.of(executable, jax.default_backend(), in_detail=in_detail)
 
 
 def planned_program(
@@ -160,19 +161,23 @@ def planned_program(
     limit = memory_limit(devices)
     planner = Planner(model, workload, devices, limit or 0, watcher)
     before = Plan(**stored_plan) if stored_plan else None
-    if before is not None:
-        sharding = before.sharding if job.sharding == "auto" else job.sharding
-        parts = _chosen_microbatches(workload) or (1 if planner.obstacle else before.microbatches)
-        planner.start_from(Plan(sharding, parts, before.remat))
-    plan = next(iter(planner.plans))
-    if limit is not None:
-        outcome = planner.search(compile_here, ["full"], aloud=False)
-        plan = _require_fit(planner, outcome, devices[0].device_kind)
+    plan = before and _kept(before, planner)
+    if limit is None:
+        plan = plan or next(iter(planner.plans))
+    elif plan is None or planner.search(compile_here, ["full"], only=plan).verdict != "fits":
+        plan = _require_fit(planner, planner.search(compile_here, ["full"]), devices[0].device_kind)
     if before not in (None, plan):
         say(f"The plan changes from ({before}) to ({plan}).")
     elif plan != Plan():
         say(f"Plan: {plan}")
     return planner.program(plan)
+
+
+def _kept(plan: Plan, planner: Planner) -> Plan:
+    """A run's `plan`, but for what the job now insists on."""
+    sharding = planner.workload.job.sharding
+    parts = _chosen_microbatches(planner.workload) or (1 if planner.obstacle else plan.microbatches)
+    return Plan(plan.sharding if sharding == "auto" else sharding, parts, plan.remat)
 
 
 def _require_fit(planner: Planner, outcome: Outcome, device_kind: str) -> Plan:

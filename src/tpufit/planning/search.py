@@ -16,8 +16,9 @@ MOST_COMPILES = 4
 _CLOSE_BELOW, _CLOSE_ABOVE = 0.9, 1.1
 # A refusal comes before the compiler has tried everything, so it may overstate the need.
 _REFUSAL_DISCOUNT = 0.75
-# With microbatches fsdp gathers the weights for each one, which only pays for a real saving.
-_WORTH_SPLITTING = 0.05
+# The shares of the limit that fsdp must save: to be tried at all, and to be combined with
+# microbatches, for each of which it gathers the weights again.
+_WORTH_TRYING, _WORTH_SPLITTING = 0.005, 0.05
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +57,7 @@ def candidates(
     whole, split = footprint(Plan("data")), footprint(Plan("fsdp"))
     saving = whole.floor - split.floor + whole.gradients - split.gradients
     shardings = [s for s in (Plan("data"), Plan("fsdp")) if sharding in ("auto", s.sharding)]
-    if sharding == "auto" and not saving:
+    if sharding == "auto" and saving <= _WORTH_TRYING * limit:
         del shardings[1]
     plans = [Plan(plan.sharding, microbatches or 1) for plan in shardings]
     if microbatches is None:

@@ -1,16 +1,14 @@
 """Look inside traced functions, and hand them to a compiler in another process."""
 
-import dataclasses
 import functools
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend import core
-from jax.interpreters import mlir
 
 
 def equations(jaxpr: Any, scope: str = "") -> Iterator[tuple[Any, str]]:
@@ -44,30 +42,47 @@ def run_part(jaxpr: Any, part: slice, inputs: list[Any], outputs: list[Any], val
     return core.jaxpr_as_fun(core.ClosedJaxpr(cut, values))()
 
 
-def export_for_tpu(function: Callable[..., Any], arguments: Sequence[Any]) -> jax.export.Exported:
-    """Lower `function` for TPUs. A host callback cannot leave this process, so zeros stand in."""
-    jitted = jax.jit(function)
-    callbacks = {e.primitive for e, _ in equations(jitted.trace(*arguments).jaxpr) if calls_host(e)}
-    options: dict[str, Any] = {"platforms": ["tpu"]}
-    if callbacks:
-        options["_override_lowering_rules"] = tuple((c, _lower_to_zeros) for c in callbacks)
-    export = functools.partial(jax.export.export, jitted, **options)
+def export_for_tpu(traced: Any, arguments: Sequence[Any]) -> jax.export.Exported:
+    """Lower a closed jaxpr for TPUs, as a function from flat `arguments` to a flat list."""
+    if callbacks := [equation for equation, _ in equations(traced) if calls_host(equation)]:
+        traced = _without_callbacks(traced, {e for call in callbacks for e in call.effects})
+    step = jax.jit(lambda *flat: core.jaxpr_as_fun(traced)(*flat))
+    export = functools.partial(jax.export.export, step, platforms=["tpu"])
     try:
-        exported = export()(*arguments)
+        return export()(*arguments)
     except ValueError as error:
         # Stability across versions is beside the point: the same jaxlib compiles it at once.
         targets = set(re.findall(r"custom_call @(\w+)", str(error)))
         if not targets:
             raise
         checks = [jax.export.DisabledSafetyCheck.custom_call(target) for target in targets]
-        exported = export(disabled_checks=checks)(*arguments)
-    return dataclasses.replace(exported, unordered_effects=())
+        return export(disabled_checks=checks)(*arguments)
 
 
-def _lower_to_zeros(context: Any, *operands: Any, **parameters: Any) -> Any:
-    def zeros(*given: Any) -> Any:
-        results = [jnp.zeros(aval.shape, aval.dtype) for aval in context.avals_out]
+def _without_callbacks(value: Any, effects: set[Any]) -> Any:
+    """A host callback cannot leave this process, so zeros stand in for it in any jaxpr."""
+    if type(value) in (tuple, list):
+        return type(value)(_without_callbacks(item, effects) for item in value)
+    if not isinstance(value, core.Jaxpr | core.ClosedJaxpr):
+        return value
+    if getattr(value, "jaxpr", value) is not value:
+        return value.replace(jaxpr=_without_callbacks(value.jaxpr, effects))
+
+    def rewritten(equation: Any) -> Any:
+        if calls_host(equation):
+            return _stand_in(equation)
+        params = {name: _without_callbacks(p, effects) for name, p in equation.params.items()}
+        return equation.replace(params=params, effects=equation.effects - effects)
+
+    return value.replace(eqns=[*map(rewritten, value.eqns)], effects=value.effects - effects)
+
+
+def _stand_in(callback: Any) -> Any:
+    def zeros(*operands: Any) -> Any:
+        results = [jnp.zeros(value.aval.shape, value.aval.dtype) for value in callback.outvars]
         # The barrier keeps the compiler from folding away what comes after.
-        return jax.lax.optimization_barrier((results, given))[0] if results else []
+        return jax.lax.optimization_barrier((results, operands))[0] if results else []
 
-    return mlir.lower_fun(zeros, multiple_results=True)(context, *operands)
+    operands = [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in callback.invars]
+    (call,) = jax.make_jaxpr(jax.jit(zeros))(*operands).eqns
+    return callback.replace(primitive=call.primitive, params=call.params, effects=call.effects)

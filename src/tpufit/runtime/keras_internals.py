@@ -1,6 +1,7 @@
 """The few things tpufit needs from Keras that have no public API. Tests cover each."""
 
 import contextlib
+import copy
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -80,10 +81,10 @@ def update_metrics(
 
 
 @contextlib.contextmanager
-def fresh_names() -> Iterator[None]:
-    """Number layers as a new process would, and leave the numbering outside as it was."""
+def keeping_name_counts() -> Iterator[None]:
+    """Give back the automatic layer names that the block uses, so the next build gets the same."""
     before = global_state.get_global_attribute("object_name_uids")
-    global_state.set_global_attribute("object_name_uids", None)
+    global_state.set_global_attribute("object_name_uids", copy.copy(before))
     try:
         yield
     finally:

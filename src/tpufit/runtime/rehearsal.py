@@ -11,7 +11,7 @@ import numpy as np
 
 from tpufit.hardware.detection import tpu_chips
 from tpufit.hardware.libtpu import Pair
-from tpufit.runtime.keras_internals import fresh_names
+from tpufit.runtime.keras_internals import keeping_name_counts
 from tpufit.runtime.portable_kernels import portable_kernels
 
 
@@ -23,7 +23,7 @@ def rehearsal() -> Iterator[None]:
     # The frames that Keras would drop tell which layer failed.
     keras.config.disable_traceback_filtering()
     try:
-        with fresh_names(), portable_kernels():
+        with keeping_name_counts(), portable_kernels():
             yield
     finally:
         random.setstate(python_state)

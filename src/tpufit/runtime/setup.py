@@ -1,8 +1,11 @@
 """`setup`: choose the backend, find the hardware, and say what the process runs on."""
 
+import contextlib
+import contextvars
 import importlib.util
 import os
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -34,6 +37,7 @@ class Machine:
 
 
 _machine: Machine | None = None
+_is_only_checking = contextvars.ContextVar("is_only_checking", default=False)
 
 
 def setup(
@@ -58,6 +62,8 @@ def setup(
     """
     global _machine
     check_choice("require", require, (None, "tpu", "gpu", "cpu"))
+    if require == "tpu" and _is_only_checking.get():
+        require = None
     select_jax_backend()
     if simulate is not None:
         _simulate_devices(check_count("simulate", simulate))
@@ -97,6 +103,16 @@ def setup(
     else:
         silence()
     return _machine
+
+
+@contextlib.contextmanager
+def tpu_not_required() -> Iterator[None]:
+    """Let a script that insists on a TPU be loaded without one, in order to check it."""
+    token = _is_only_checking.set(True)
+    try:
+        yield
+    finally:
+        _is_only_checking.reset(token)
 
 
 def ensure_setup() -> Machine:
