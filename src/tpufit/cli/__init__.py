@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import tpufit
-from tpufit.cli import check, cloud, demo, doctor, export, pack, predict, train
+from tpufit.cli import check, cloud, demo, doctor, export, kaggle, pack, predict, selftest, train
 
 app = typer.Typer(
     help="Pack data, check that a Keras job fits a TPU, train, resume exactly and export.",
@@ -22,6 +22,8 @@ app.command()(train.train)
 app.command()(doctor.doctor)
 app.command()(export.export)
 app.command()(predict.predict)
+app.command()(kaggle.kaggle)
+app.command()(selftest.selftest)
 app.add_typer(cloud.app, name="cloud")
 
 

@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import inspect
 import random
+import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -163,6 +164,8 @@ def _from_config(config: Any) -> keras.Model:
 
 
 def _from_builder(builder: Any, record: RunRecord) -> keras.Model:
+    if isinstance(builder, weakref.ref) and (builder := builder()) is None:
+        raise ValueError("this process no longer holds the model")
     if isinstance(builder, keras.Model):
         return builder
     classes = tuple(record.classes) if record.classes else None
