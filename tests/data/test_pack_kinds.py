@@ -87,6 +87,14 @@ def test_a_stack_takes_labels_from_a_table(tmp_path, table):
     assert labels_by_id(dataset) == {"0": "b", "1": "a", "2": "b"}
 
 
+def test_a_stack_that_promises_more_than_it_holds_is_refused_at_once(tmp_path):
+    with (tmp_path / "a.npy").open("wb") as file:
+        header = {"descr": "|u1", "fortran_order": False, "shape": (10**12, 5, 5, 5)}
+        np.lib.format.write_array_header_1_0(file, header)
+    with pytest.raises(TpufitError, match="ends after 0 of 125,000,000,000,000"):
+        pack(tmp_path / "a.npy", tmp_path / "out", skip_bad=True)
+
+
 def test_an_npz_for_each_split_or_for_each_example(tmp_path):
     for folder in ("splits", "examples"):
         (tmp_path / folder).mkdir()

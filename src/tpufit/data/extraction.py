@@ -10,6 +10,7 @@ from PIL import Image
 
 from tpufit.data.encoded_images import EncodedImage
 from tpufit.errors import TpufitError
+from tpufit.features.array_files import ArrayRow, open_stack
 from tpufit.features.bad_files import (
     BAD_FILE,
     MOST_EXAMPLE_BYTES,
@@ -41,6 +42,8 @@ def extract_task(spec: FeatureSpec, store: str, raws: Sequence[Any]) -> list[Row
     module = kind_module(spec["kind"])
     if hasattr(module, "extract_many") and not isinstance(raws[0], Path):
         return [Rows(module.extract_many(spec, raws), list(range(len(raws))))]
+    if isinstance(raws[0], ArrayRow):
+        open_stack(raws[0].path, raws[0].key)  # Damage here is not one example's, to be skipped.
     results: list[Rows | Failure] = []
     for origin, raw in enumerate(raws):
         try:

@@ -1,5 +1,6 @@
 """NumPy's .npy and .npz files, read without loading a large one whole. Pickles are refused."""
 
+import contextlib
 import functools
 import math
 import re
@@ -97,9 +98,9 @@ def read_array(path: Path) -> np.ndarray:
     """The input array of a file that holds one example."""
     key, header = main_array(path)
     check_limit(path, header.shape, MOST_VOXELS, "voxels")
+    check_length(path, key)
     with decoding(path, "a NumPy file"):
         if key is None:
-            _check_length(path, header)
             return np.load(path)
         with np.load(path) as archive:
             return archive[key]
@@ -107,7 +108,8 @@ def read_array(path: Path) -> np.ndarray:
 
 def rows_to_predict(path: Path) -> list[Example]:
     key, header = main_array(path)
-    rows = header.shape[0] if header.shape else 0
+    check_length(path, key)
+    rows = header.shape[0] if header.shape and header.nbytes else 0
     return [Example(str(row), ArrayRow(path, key, row)) for row in range(rows)]
 
 
@@ -128,8 +130,8 @@ def _open_stack(path: Path, key: str | None, version: tuple[int, ...]) -> np.nda
     header = read_headers(path)[key]
     if header.dtype.hasobject:
         raise not_numbers(path, header.dtype)
+    check_length(path, key)
     if key is None:
-        _check_length(path, header)
         return np.load(path, mmap_mode="r")
     with zipfile.ZipFile(path) as archive, archive.open(f"{key}.npy") as member:
         if header.nbytes <= _MOST_BYTES_IN_MEMORY:
@@ -168,12 +170,19 @@ def _read_header(file: IO[bytes]) -> ArrayHeader:
     )
 
 
-def _check_length(path: Path, header: ArrayHeader) -> None:
-    with path.open("rb") as file:
-        _read_header(file)
-        present = path.stat().st_size - file.tell()
-    if present < header.nbytes:
-        raise bad_file(path, f"the file ends after {present:,} of {header.nbytes:,} array bytes")
+def check_length(path: Path, key: str | None) -> None:
+    """Refuse an array whose header promises more than its file holds."""
+    with decoding(path, "a NumPy file"), contextlib.ExitStack() as opened:
+        file: IO[bytes] = opened.enter_context(path.open("rb"))
+        size = path.stat().st_size
+        if key is not None:
+            archive = opened.enter_context(zipfile.ZipFile(file))
+            file = opened.enter_context(archive.open(f"{key}.npy"))
+            size = archive.getinfo(f"{key}.npy").file_size
+        needed = _read_header(file).nbytes
+        present = size - file.tell()
+    if present < needed:
+        raise bad_file(path, f"the file ends after {present:,} of {needed:,} array bytes")
 
 
 def not_numbers(path: Path, dtype: np.dtype) -> TpufitError:

@@ -25,7 +25,7 @@ class Example(NamedTuple):
 
 
 def new_spec(kind: str, **fields: Any) -> FeatureSpec:
-    labels = {"task": None, "targets": [], "id_column": None}
+    labels: FeatureSpec = {"task": None, "targets": [], "id_column": None}
     return {"version": FEATURES_VERSION, "kind": kind, **labels, **fields}
 
 

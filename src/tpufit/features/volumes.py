@@ -33,7 +33,7 @@ _REQUIREMENTS = {
     "nifti": ["nibabel>=5.2"],
     "dicom": [
         "nibabel>=5.2",
-        "pydicom>=3.0",
+        "pydicom>=3.0.2",
         "pylibjpeg>=2.0",
         "pylibjpeg-libjpeg>=2.1",
         "pylibjpeg-openjpeg>=2.0",

@@ -1,5 +1,6 @@
 """Find the file that an id in a table means, after whatever a spreadsheet did to it."""
 
+import functools
 import re
 import unicodedata
 from collections import defaultdict
@@ -29,9 +30,12 @@ class Match(NamedTuple):
     closeness: tuple[bool, ...]
 
 
+@functools.lru_cache(maxsize=1 << 12)
 def loose(name: str) -> str:
     """A name without what gets lost: extension, case, leading zeros."""
     stem = unicodedata.normalize("NFC", without_suffix(name)).casefold().strip()
+    if stem.isdecimal():
+        return stem.lstrip("0") or "0"
     number = _WHOLE_NUMBER.fullmatch(stem)
     return number[1] if number else stem
 

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -63,7 +63,13 @@ class RawOptions:
                 raise _bad(name, options[name], f"Pass at most {most:,}.")
         if not isinstance(options.get("labels", ""), str | os.PathLike):
             raise _bad("labels", options["labels"], "Pass the path of a table.")
-        parsers = {"labels": Path, "size": _size, "window": _window, "frames": int, "length": int}
+        parsers: dict[str, Callable[[Any], Any]] = {
+            "labels": Path,
+            "size": _size,
+            "window": _window,
+            "frames": int,
+            "length": int,
+        }
         parsers |= dict.fromkeys(("label_column", "text_column", "channels"), _names)
         return cls(**{name: parsers.get(name, str)(value) for name, value in options.items()})
 
@@ -94,9 +100,9 @@ class RawOptions:
         return dataclasses.replace(self, frames=size[0], size=size[1:])
 
 
-def _size(size: str | int | Sequence[int]) -> tuple[int, ...]:
+def _size(size: Any) -> tuple[int, ...]:
     is_list = isinstance(size, list | tuple)
-    parts = list(size) if is_list else re.split(r"\s*[xX\u00d7,*]\s*", str(size).strip())  # type: ignore[arg-type]
+    parts = size if is_list else re.split(r"\s*[xX\u00d7,*]\s*", str(size).strip())
     if not 1 <= len(parts) <= 3 or not all(str(p).isdecimal() and int(p) > 0 for p in parts):
         raise _bad("size", size, "Pass HEIGHTxWIDTH or DEPTHxHEIGHTxWIDTH, as in 224x224.")
     return tuple(int(part) for part in parts)

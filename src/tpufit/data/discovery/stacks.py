@@ -16,6 +16,7 @@ from tpufit.features.array_files import (
     INPUT_WORDS,
     ArrayHeader,
     ArrayRow,
+    check_length,
     not_numbers,
     open_stack,
     read_headers,
@@ -174,7 +175,8 @@ def _entries(
     x = roles["x"]
     if x.header.dtype.kind not in "biuf":
         raise not_numbers(x.path, x.header.dtype)
-    count = x.header.shape[0]
+    check_length(x.path, x.key)
+    count = x.header.shape[0] if x.header.nbytes else 0
     if count == 0 and split == TRAIN:
         raise TpufitError("no-examples", f"{x.name} in {x.path} has no rows.", "Check the file.")
     for role, stack in roles.items():
