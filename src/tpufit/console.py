@@ -35,10 +35,14 @@ def _stream() -> TextIO:
     return sys.stdout if in_notebook() else sys.stderr
 
 
+def _has_bars() -> bool:
+    return tqdm is not None and (in_notebook() or _stream().isatty())
+
+
 def say(text: str) -> None:
     """Print a line above any bar that is showing."""
     if not _is_silent:
-        (tqdm.write if tqdm else print)(text, file=_stream())
+        (tqdm.write if _has_bars() else print)(text, file=_stream())
         _stream().flush()
 
 
@@ -75,7 +79,7 @@ class Progress:
         self._done = self._done_at_start = done
         self._started = self._last_line = time.monotonic()
         self._bar = None
-        if tqdm and not _is_silent and (in_notebook() or _stream().isatty()):
+        if not _is_silent and _has_bars():
             self._bar = tqdm(
                 desc=label,
                 total=total,

@@ -7,11 +7,11 @@ import os
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from tpufit.console import format_bytes, silence
 from tpufit.errors import TpufitError, check_choice, check_count
+from tpufit.files import cache_folder
 from tpufit.hardware.detection import tpu_chips
 from tpufit.runtime.hosts import join_hosts
 
@@ -137,12 +137,6 @@ def default_precision(device: Any) -> str:
     capability = str(getattr(device, "compute_capability", "0")).partition(".")[0]
     is_recent_gpu = device.platform == "gpu" and capability.isdecimal() and int(capability) >= 8
     return "mixed_bfloat16" if device.platform == "tpu" or is_recent_gpu else "float32"
-
-
-def cache_folder() -> Path:
-    if folder := os.environ.get("TPUFIT_CACHE"):
-        return Path(folder)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tpufit"
 
 
 def _simulate_devices(count: int) -> None:
