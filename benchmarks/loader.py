@@ -2,14 +2,15 @@
 
     python benchmarks/loader.py --data DATA [jpeg pixels dense binary tokens dicom]
 
-Needs tensorflow-cpu, torch, grain and pydicom. Each library runs in a process of its own, one after
-the other, on the same content in a warm cache. Exits with 1 if a target is missed.
+Needs tensorflow-cpu, torch, grain and pydicom. The libraries take turns on the same content in a
+warm cache, and the median of the rounds' ratios is reported. Exits with 1 if a target is missed.
 """
 
 import offline  # noqa: F401
 
 # isort: split
 import argparse
+import gc
 import json
 import os
 import statistics
@@ -26,28 +27,51 @@ from loader_workloads import WORKLOADS, prepare
 
 import tpufit
 
-WINDOWS = 3
+ROUNDS = 5
 
 
 def examples_a_second(batches, batch_size, seconds):
-    """The median of a few windows, after one that warms up."""
-    rates = []
+    """After a third as long to warm up."""
     next(batches)
-    for _ in range(1 + WINDOWS):
+    for window in (seconds / 3, seconds):
         started, count = time.perf_counter(), 0
-        while (elapsed := time.perf_counter() - started) < seconds / WINDOWS:
+        while (elapsed := time.perf_counter() - started) < window:
             # Parallel workers deliver in bursts.
             for _ in range(CORES):
                 next(batches)
             count += CORES * batch_size
-        rates.append(count / elapsed)
-    return statistics.median(rates[1:])
+    return count / elapsed
 
 
-def time_ways(library, name, folder, seconds):
+def serve(library, name, folder, seconds):
+    """Name the library's ways, and then time each one that is asked for."""
     batch_size = WORKLOADS[name].batch_size
     ways = CONTENDERS[library](name, folder, batch_size)
-    return {way: examples_a_second(start(), batch_size, seconds) for way, start in ways.items()}
+    print(json.dumps(list(ways)), flush=True)
+    for line in sys.stdin:
+        rate = examples_a_second(ways[line.strip()](), batch_size, seconds)
+        gc.collect()
+        print(rate, flush=True)
+
+
+class Contender:
+    """A library in a process of its own, which is idle between its turns."""
+
+    def __init__(self, library, name, folder, seconds):
+        command = [sys.executable, __file__, name, "--folder", folder.parent, "--child", library]
+        self.process = subprocess.Popen(
+            [*command, "--seconds", str(seconds)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+
+    def answer(self):
+        return json.loads(self.process.stdout.readline() or sys.exit("A contender failed."))
+
+    def rate(self, way):
+        print(way, file=self.process.stdin, flush=True)
+        return self.answer()
 
 
 def memcpy_bytes_a_second():
@@ -84,32 +108,44 @@ def warm_the_cache(folder):
                     pass
 
 
+def race(name, folder, options):
+    """Find each library's fastest way, then let those take turns. Gives the rates of each round."""
+    contenders = {lib: Contender(lib, name, folder, options.seconds) for lib in CONTENDERS}
+    ways, fastest = {library: c.answer() for library, c in contenders.items()}, {}
+    warm_the_cache(folder)
+    for library, contender in contenders.items():
+        tried = {way: contender.rate(way) for way in ways[library]}
+        for way, rate in tried.items():
+            print(f"  tried {library:8} {way:36} {rate:12,.1f}", flush=True)
+        if tried:
+            fastest[library] = max(tried, key=tried.get)
+    rounds = [
+        {lib: contenders[lib].rate(way) for lib, way in fastest.items()} for _ in range(ROUNDS)
+    ]
+    for contender in contenders.values():
+        contender.process.communicate()
+    return rounds
+
+
 def compare(name, folder, options):
-    workload, rates = WORKLOADS[name], {}
-    for library in options.libraries:
-        warm_the_cache(folder)
-        command = [sys.executable, __file__, name, "--folder", folder.parent, "--child", library]
-        command += ["--seconds", str(options.seconds)]
-        child = subprocess.run(command, capture_output=True, text=True)
-        if child.returncode:
-            sys.exit(f"{library} failed:\n{child.stderr}")
-        for way, rate in json.loads(child.stdout.splitlines()[-1]).items():
-            print(f"  {library:8} {way:40} {rate:12,.1f} examples/s", flush=True)
-            # Packing bits by hand is other stored content, so it is shown but not compared.
-            if "by hand" not in way:
-                rates[library] = max(rate, rates.get(library, 0))
+    workload, rounds = WORKLOADS[name], race(name, folder, options)
+    rates = {library: statistics.median(r[library] for r in rounds) for library in rounds[0]}
+    print("  examples/s:", ", ".join(f"{library} {rate:,.0f}" for library, rate in rates.items()))
     own = rates.pop("tpufit")
-    warm_the_cache(folder / "packed")
     first, example_bytes = first_epoch_rate(name, folder)
     memcpy = memcpy_bytes_a_second()
-    ratio = own / max(rates.values()) if rates else float("nan")
     print(
-        f"{workload.title}: {ratio:.2f} times the fastest peer (target {workload.target}); "
-        f"first epoch {first:,.0f} examples/s; {own * example_bytes / 1e9:.1f} GB/s, "
-        f"{own * example_bytes / memcpy:.0%} of memcpy's {memcpy / 1e9:.1f} GB/s",
+        f"  first epoch {first:,.0f} examples/s; then {own * example_bytes / 1e9:.1f} GB/s, "
+        f"{own * example_bytes / memcpy:.0%} of memcpy's {memcpy / 1e9:.1f} GB/s"
+    )
+    peer = max(rates, key=rates.get)
+    ratios = sorted(turn["tpufit"] / turn[peer] for turn in rounds)
+    print(
+        f"{workload.title}: {statistics.median(ratios):.2f} times {peer} "
+        f"({ratios[0]:.2f} to {ratios[-1]:.2f}); the target is {workload.target}",
         flush=True,
     )
-    return not ratio < workload.target
+    return statistics.median(ratios) >= workload.target
 
 
 def main():
@@ -117,15 +153,15 @@ def main():
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
     parser.add_argument("--data", type=Path, help="holds flowers/ and dicom_t1_brain/series/")
     parser.add_argument("--folder", type=Path, help="keeps the prepared content between runs")
-    parser.add_argument("--seconds", type=float, default=1.8, help="timed for each way")
-    parser.add_argument("--libraries", nargs="+", default=list(CONTENDERS))
+    parser.add_argument("--seconds", type=float, default=0.6, help="timed in each turn")
     parser.add_argument("--child", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.child:
         [name] = options.workloads
-        print(json.dumps(time_ways(options.child, name, options.folder / name, options.seconds)))
+        serve(options.child, name, options.folder / name, options.seconds)
         return
     met = []
+    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "2"
     for name in options.workloads:
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(options.folder or scratch, name)

@@ -97,7 +97,7 @@ def _examples(name, folder):
         return {}
     sources = {"mapped rows": _Rows(np.asarray(_columns(folder, "c")[0]))}
     if name == "binary":
-        sources["by hand from bits"] = _Rows(np.load(folder / "bits.npy"), _from_bits)
+        sources["unpacked from bits"] = _Rows(np.load(folder / "bits.npy"), _from_bits)
     return sources
 
 
@@ -147,6 +147,8 @@ def grain_ways(name, folder, batch_size):
 
 
 def tfdata_ways(name, folder, batch_size):
+    if name == "dicom":
+        return {}
     import tensorflow as tf
 
     def start(dataset):
@@ -155,8 +157,6 @@ def tfdata_ways(name, folder, batch_size):
         options.threading.max_intra_op_parallelism = 1
         return iter(dataset.prefetch(2).with_options(options))
 
-    if name == "dicom":
-        return {}
     if name in ("jpeg", "pixels"):
         datasets = _tf_crops(tf, name, folder, batch_size)
     else:

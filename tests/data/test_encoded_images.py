@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from support.datasets import encode, gradient, write_photos
+from support.datasets import encode, gradient, write, write_photos
 
 import tpufit
 from tpufit.augment import Compose, RandomFlip, RandomResizedCrop
@@ -13,7 +13,7 @@ from tpufit.data.arrays import ArraySource
 from tpufit.data.augmentations.fused import FusedCrop
 from tpufit.data.encoded_images import Box, EncodedImage
 from tpufit.data.opening import open_source
-from tpufit.features.images import decode_image
+from tpufit.features.images import decode_image, resize_image
 
 KINDS = {
     "4:4:4": {"subsampling": 0},
@@ -33,7 +33,7 @@ IMAGES = {
 @given(st.integers(0, 249), st.integers(0, 332), st.integers(1, 250), st.sampled_from([9, 40, 300]))
 def test_a_crop_shows_the_box(kind, top, left, side, size):
     image, box = IMAGES[kind], Box(top, left, min(side, 250 - top), min(side, 333 - left))
-    got, expected = image.crop(box, (size, size)), image.decode()[box.slices]
+    got, expected = image.crop(box, (size, size)).copy(), image.decode()[box.slices]
     shrink = box.height // len(got)
     assert got.shape == (box.height // shrink, box.width // shrink, 3)
     assert shrink == 1 or min(got.shape[:2]) >= size
@@ -132,3 +132,20 @@ def test_the_fused_crop_equals_the_separate_steps(tmp_path, size, flips):
     for source in (photos, ArraySource(**photos.resized(50).read(range(12)))):
         got, expected = (next(source.batches(30, seed=2, augment=a)) for a in (augment, separate))
         assert np.array_equal(got["x"], expected["x"]) and np.array_equal(got["y"], expected["y"])
+
+
+def test_large_stored_pixels_give_the_batches_of_the_same_arrays(tmp_path):
+    x = np.random.default_rng(0).integers(0, 256, (5, 150, 170, 3), np.uint8)
+    stored, arrays = write(tmp_path / "out", {"x": x, "y": x}), ArraySource(x, x)
+    assert np.array_equal(stored[3]["x"], x[3])
+    both = RandomResizedCrop(32, keys=("x", "y"))
+    for augment in (RandomResizedCrop(32), both, RandomFlip()):
+        got, expected = (next(s.batches(9, seed=0, augment=augment)) for s in (stored, arrays))
+        assert np.array_equal(got["x"], expected["x"]) and np.array_equal(got["y"], expected["y"])
+    assert np.array_equal(stored.resized(20)[1]["x"], resize_image(x[1], (20, 20)))
+    photos = write(tmp_path / "photos", {"x": x})
+    got, expected = (
+        next(source.batches(9, seed=0, augment=RandomResizedCrop(32)))
+        for source in (photos, ArraySource(x))
+    )
+    assert np.array_equal(got["x"], expected["x"])

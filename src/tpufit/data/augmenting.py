@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 
 from tpufit.data.columns import Arrays
-from tpufit.data.encoded_images import EncodedImage
+from tpufit.data.encoded_images import StoredImage
 from tpufit.data.source import Augment
 from tpufit.errors import TpufitError
 
-# An example as it is stored: its images may still be encoded.
+# An example as it is stored: its images may still be encoded or unread.
 Stored = dict[str, Any]
 
 
 def decoded(example: Stored) -> Arrays:
-    return {n: v.decode() if isinstance(v, EncodedImage) else v for n, v in example.items()}
+    return {n: v.decode() if isinstance(v, StoredImage) else v for n, v in example.items()}
 
 
 def takes_stored(augment: Augment) -> bool:
@@ -33,7 +33,7 @@ def augmented(augment: Augment, example: Stored, rng: np.random.Generator) -> Ar
             'Return a dict of the entries that changed, as in {"x": example["x"][:, ::-1]}.',
         )
     return {
-        name: value.decode() if isinstance(value, EncodedImage) else np.asarray(value)
+        name: value.decode() if isinstance(value, StoredImage) else np.asarray(value)
         for name, value in {**example, **result}.items()
     }
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import threading
 import weakref
 from collections import defaultdict, deque
 
@@ -12,6 +13,9 @@ _SMALLEST_POOLED_BYTES = 1 << 16
 _MOST_IDLE_BLOCKS = 16
 # JAX takes host memory without a copy only at this alignment.
 _ALIGNMENT = 64
+_SCRATCH_BYTES = 4 << 20
+
+_this_thread = threading.local()
 
 
 class BufferPool:
@@ -42,3 +46,12 @@ def _aligned_block(size: int) -> memoryview:
     memory = np.empty(size + _ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % _ALIGNMENT
     return memory.data[start : start + size]
+
+
+def scratch(size: int) -> np.ndarray:
+    """Bytes that are likely in the cache, and valid until this thread asks again."""
+    if size > _SCRATCH_BYTES:
+        return np.empty(size, np.uint8)
+    if not hasattr(_this_thread, "scratch"):
+        _this_thread.scratch = np.empty(_SCRATCH_BYTES, np.uint8)
+    return _this_thread.scratch[:size]

@@ -132,12 +132,12 @@ class Dataset(IndexedSource):
             else:
                 target[...] = self.read(indices, [name])[name]
 
-    def stored_examples(self, indices: np.ndarray) -> Iterator[Stored]:
+    def stored_examples(self, indices: np.ndarray, to_crop: bool = False) -> Iterator[Stored]:
         self._check_shard_of(indices[0])
         small = self.read(indices, self._small) if self._small else {}
         for row, index in enumerate(indices.tolist()):
             yield {
-                name: small[name][row] if name in small else stored.example(index)
+                name: small[name][row] if name in small else stored.example(index, to_crop)
                 for name, stored in self._stored.items()
             }
 

@@ -1,11 +1,13 @@
-"""Image files kept as they are, and decoded only as far as a crop needs."""
+"""Stored images, which are read and decoded only as far as a crop needs."""
 
 import struct
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import simplejpeg
 
+from tpufit.data.buffers import scratch
 from tpufit.features.images import decode_image
 
 _SEQUENTIAL_FRAMES = (0xC0, 0xC1)
@@ -41,7 +43,10 @@ class EncodedImage(NamedTuple):
         return np.require(decode_image(self.content, size), requirements="CW")
 
     def crop(self, box: Box, at_least: tuple[int, int]) -> np.ndarray:
-        """The pixels in `box`, at a lower resolution where that still gives `at_least`."""
+        """The pixels in `box`, at a lower resolution where that still gives `at_least`.
+
+        They are valid until this thread's next crop.
+        """
         frame = _plain_jpeg_frame(self.content)
         if frame is not None:
             try:
@@ -49,6 +54,28 @@ class EncodedImage(NamedTuple):
             except ValueError:
                 pass
         return self.decode()[box.slices]
+
+
+class UnreadImage(NamedTuple):
+    """RGB pixels from the byte `start` of a file on, with the methods of an `EncodedImage`."""
+
+    read_into: Callable[[int, np.ndarray], None]
+    start: int
+    shape: tuple[int, ...]
+
+    def decode(self) -> np.ndarray:
+        pixels = np.empty(self.shape, np.uint8)
+        self.read_into(self.start, pixels.reshape(-1))
+        return pixels
+
+    def crop(self, box: Box, at_least: tuple[int, int]) -> np.ndarray:
+        line = 3 * self.shape[1]
+        lines = scratch(box.height * line)
+        self.read_into(self.start + box.top * line, lines)
+        return lines.reshape(box.height, -1, 3)[:, box.left : box.left + box.width]
+
+
+StoredImage = EncodedImage | UnreadImage
 
 
 def _crop_jpeg(
@@ -63,16 +90,18 @@ def _crop_jpeg(
         bottom = (box.top + box.height).to_bytes(2)
         content = b"".join((content[: frame + 5], bottom, memoryview(content)[frame + 7 :]))
     height = int.from_bytes(content[frame + 5 : frame + 7])
+    rows, columns = -(-height // shrink), -(-width // shrink)
     pixels = simplejpeg.decode_jpeg(
         content,
         "RGB",
         fastdct=True,
         fastupsample=True,
-        min_height=-(-height // shrink),
-        min_width=-(-width // shrink),
+        min_height=rows,
+        min_width=columns,
+        buffer=scratch(rows * columns * 3),
         strict=False,
     )
-    if pixels.shape[:2] != (-(-height // shrink), -(-width // shrink)):
+    if pixels.shape[:2] != (rows, columns):
         raise ValueError("the decoder chose another scale")
     return pixels[(box if shrink == 1 else Box(*(size // shrink for size in box))).slices]
 

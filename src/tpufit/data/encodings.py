@@ -9,8 +9,8 @@ import numpy as np
 
 _NARROW_TYPES = tuple(map(np.dtype, ("uint8", "int8", "uint16", "int16", "uint32", "int32")))
 _SAMPLED_VALUES = 509
-# `take` widens its indices to 8 bytes each; this many of them stay in the cache.
-_BYTES_EXPANDED_AT_ONCE = 1 << 15
+# `take` first widens its indices to 8 bytes each.
+_BYTES_EXPANDED_AT_ONCE = 1 << 17
 
 
 @dataclass(frozen=True)

@@ -56,8 +56,11 @@ class IndexedSource(Source):
         self.read_into(chosen, out)
         return out
 
-    def stored_examples(self, indices: np.ndarray) -> Iterator[Stored]:
-        """Private copies of single examples, of any size, with images perhaps still encoded."""
+    def stored_examples(self, indices: np.ndarray, to_crop: bool = False) -> Iterator[Stored]:
+        """Private copies of single examples, of any size, with image files still encoded.
+
+        With `to_crop`, large images may be left unread too.
+        """
         step = max(1, _STAGED_BYTES // max(1, sum(c.nbytes for c in self.columns.values())))
         for start in range(0, len(indices), step):
             rows = self.read(piece := indices[start : start + step])
@@ -121,8 +124,9 @@ class IndexedSource(Source):
         self.read_into(indices, out)
 
     def _to_augment(self, augment: Augment, indices: np.ndarray) -> Iterator[Stored]:
-        stored = self.stored_examples(indices)
-        return stored if takes_stored(augment) else map(self.decode, stored)
+        if takes_stored(augment):
+            return self.stored_examples(indices, to_crop=True)
+        return map(self.decode, self.stored_examples(indices))
 
     def _fill_augmented(
         self, augment: Augment, seed: int, indices: np.ndarray, positions: np.ndarray, out: Arrays
@@ -214,8 +218,8 @@ class Subset(IndexedSource):
     def read_into(self, indices: np.ndarray, out: Arrays) -> None:
         self.parent.read_into(self.indices[indices], out)
 
-    def stored_examples(self, indices: np.ndarray) -> Iterator[Stored]:
-        return self.parent.stored_examples(self.indices[indices])
+    def stored_examples(self, indices: np.ndarray, to_crop: bool = False) -> Iterator[Stored]:
+        return self.parent.stored_examples(self.indices[indices], to_crop)
 
     def decode(self, example: Stored) -> Arrays:
         return self.parent.decode(example)
@@ -264,8 +268,8 @@ class Resized(IndexedSource):
             for name, target in out.items():
                 target[row] = example[name]
 
-    def stored_examples(self, indices: np.ndarray) -> Iterator[Stored]:
-        return self.parent.stored_examples(indices)
+    def stored_examples(self, indices: np.ndarray, to_crop: bool = False) -> Iterator[Stored]:
+        return self.parent.stored_examples(indices, to_crop)
 
     def decode(self, example: Stored) -> Arrays:
         x = example["x"]

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from tpufit.data.columns import Column
-from tpufit.data.encoded_images import EncodedImage
+from tpufit.data.encoded_images import EncodedImage, StoredImage, UnreadImage
 from tpufit.data.encodings import Encoding
 from tpufit.data.manifest import fits_shape
 from tpufit.data.shard_files import ShardFile
@@ -32,6 +32,9 @@ class ShardColumn:
         )
         self._shape = tuple(layout["shape"]) if "shape" in layout else None
         self._row_bytes = self.encoding.row_bytes(math.prod(self._shape or ()))
+        self._holds_rgb_bytes = column.shape[2:] == (3,) and self.encoding == Encoding.plain(
+            "uint8"
+        )
 
     @functools.cached_property
     def _offsets(self) -> np.ndarray:
@@ -49,8 +52,11 @@ class ShardColumn:
             raise self.file.damaged("its shapes differ from those in the manifest")
         return shapes
 
-    def example(self, row: int) -> np.ndarray | EncodedImage:
+    def example(self, row: int, to_crop: bool = False) -> np.ndarray | StoredImage:
         if self._shape is not None:
+            if to_crop and self._holds_rgb_bytes:
+                start = self._at + row * self._row_bytes
+                return UnreadImage(self.file.read_into, start, self._shape)
             out = np.empty(self._shape, self._column.dtype)
             self.read_run(row, out.reshape(1, -1))
             return out
@@ -69,7 +75,7 @@ class ShardColumn:
         """Consecutive rows as a writer takes them; one at a time where their sizes differ."""
         if self._shape is None:
             example = self.example(first)
-            return [example] if isinstance(example, EncodedImage) else example[None]
+            return [example] if isinstance(example, EncodedImage) else np.asarray(example)[None]
         out = np.empty((count, *self._shape), self._column.dtype)
         self.read_run(first, out.reshape(count, -1))
         return out
@@ -120,9 +126,9 @@ class StoredColumn:
         """Load each shard's rows when the first of them is asked for."""
         self._memory = np.empty((self._starts[-1], self.gathered_row_bytes), np.uint8)
 
-    def example(self, index: int) -> np.ndarray | EncodedImage:
+    def example(self, index: int, to_crop: bool = False) -> np.ndarray | StoredImage:
         shard = bisect.bisect_right(self._starts, index) - 1
-        return self._parts[shard].example(index - self._starts[shard])
+        return self._parts[shard].example(index - self._starts[shard], to_crop)
 
     def read_into(self, indices: np.ndarray, out: np.ndarray) -> None:
         """Fill the contiguous `out` from a column of arrays that share one shape."""

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from numbers import Real
 from typing import Any
 
+import numpy as np
+
 from tpufit.data.augmenting import Stored
 from tpufit.data.planes import spatial_axes
 from tpufit.errors import TpufitError
@@ -38,6 +40,11 @@ class Augmentation:
             f"of space or time, but the example has {shapes}.",
             "Pass keys= with the names of images, clips or volumes, with any channels last.",
         )
+
+
+def draw(rng: np.random.Generator, count: int) -> list[float]:
+    """`rng.random(count)` gives up the interpreter lock, and getting it back costs far more."""
+    return [rng.random() for _ in range(count)]
 
 
 def bad_argument(name: str, value: object, expected: str) -> TpufitError:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import cv2
 import numpy as np
 
-from tpufit.data.augmentations.base import Augmentation, check_number
+from tpufit.data.augmentations.base import Augmentation, check_number, draw
 from tpufit.data.columns import Arrays
 
 # NTSC's YIQ: the first row is brightness, and a colour's hue is its angle in the other two.
@@ -42,7 +42,7 @@ class RandomColor(Augmentation):
 
     def __call__(self, example: Arrays, rng: np.random.Generator) -> Arrays:
         axes = len(self._extent(example))
-        draws = (2 * rng.random(4) - 1).tolist()
+        draws = [2 * share - 1 for share in draw(rng, 4)]
         brightness, contrast = 1 + draws[0] * self.brightness, 1 + draws[1] * self.contrast
         saturation, angle = 1 + draws[2] * self.saturation, 2 * math.pi * draws[3] * self.hue
         cos, sin = saturation * math.cos(angle), saturation * math.sin(angle)

@@ -14,7 +14,6 @@ from tpufit.data.augmentations.composition import Compose
 from tpufit.data.augmentations.geometry import RandomFlip, RandomResizedCrop
 from tpufit.data.augmenting import Stored
 from tpufit.data.columns import Arrays, Column
-from tpufit.data.encoded_images import EncodedImage
 from tpufit.data.source import Augment
 
 
@@ -41,13 +40,17 @@ class FusedCrop:
         self, examples: Iterable[Stored], rngs: Iterable[np.random.Generator], out: Arrays
     ) -> None:
         size, labels = self._crop.size, [(n, rows) for n, rows in out.items() if n != "x"]
+        plans = []
         for row, (target, example, rng) in enumerate(zip(out["x"], examples, rngs, strict=True)):
             image = example["x"]
             box = self._crop.choose_box(image.shape[0], image.shape[1], rng)
-            pixels = image.crop(box, size) if isinstance(image, EncodedImage) else image[box.slices]
-            method = planes.interpolation(pixels.shape[:2], size)
-            cv2.resize(pixels, size[::-1], target, interpolation=method)
-            if self._mirrors and rng.random() < 0.5:
-                cv2.flip(target, 1, target)
+            plans.append((image, box, target, self._mirrors and rng.random() < 0.5))
             for name, rows in labels:
                 rows[row] = example[name]
+        # Apart from the Python above, so that a thread back from OpenCV seldom finds the lock held.
+        for image, box, target, is_mirrored in plans:
+            pixels = image[box.slices] if isinstance(image, np.ndarray) else image.crop(box, size)
+            method = planes.interpolation(pixels.shape, size)
+            cv2.resize(pixels, size[::-1], target, interpolation=method)
+            if is_mirrored:
+                cv2.flip(target, 1, target)

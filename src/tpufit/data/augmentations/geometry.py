@@ -8,10 +8,10 @@ import cv2
 import numpy as np
 
 from tpufit.data import planes
-from tpufit.data.augmentations.base import Augmentation, check_interval, check_number
+from tpufit.data.augmentations.base import Augmentation, check_interval, check_number, draw
 from tpufit.data.augmenting import Stored
 from tpufit.data.columns import Arrays, role_of
-from tpufit.data.encoded_images import Box, EncodedImage
+from tpufit.data.encoded_images import Box, StoredImage
 from tpufit.errors import TpufitError, check_choice, check_count
 
 _CROP_ATTEMPTS = 10
@@ -52,7 +52,7 @@ class RandomResizedCrop(Augmentation):
     def choose_box(self, height: int, width: int, rng: np.random.Generator) -> Box:
         (smallest, largest), (narrowest, widest) = self.scale, self.ratio
         for _ in range(_CROP_ATTEMPTS):
-            share, aspect, down, across = rng.random(4).tolist()
+            share, aspect, down, across = draw(rng, 4)
             area = height * width * (smallest + share * (largest - smallest))
             ratio = narrowest * (widest / narrowest) ** aspect
             rows, columns = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
@@ -63,8 +63,8 @@ class RandomResizedCrop(Augmentation):
         columns = max(1, min(width, round(height * widest)))
         return Box((height - rows) // 2, (width - columns) // 2, rows, columns)
 
-    def _cut(self, key: str, value: np.ndarray | EncodedImage, box: Box, axes: int) -> np.ndarray:
-        if isinstance(value, EncodedImage):
+    def _cut(self, key: str, value: np.ndarray | StoredImage, box: Box, axes: int) -> np.ndarray:
+        if isinstance(value, StoredImage):
             pixels = value.crop(box, self.size)
         else:
             pixels = value[(slice(None),) * (axes - 2) + box.slices]
@@ -100,10 +100,10 @@ class RandomCrop(Augmentation):
         extent = self._extent(example, len(self.size))
         kept = extent[: len(extent) - len(self.size)]
         source, target = [slice(None)] * len(kept), [slice(None)] * len(kept)
-        draws = rng.random(len(self.size)).tolist()
-        for have, want, draw in zip(extent[len(kept) :], self.size, draws, strict=True):
+        draws = draw(rng, len(self.size))
+        for have, want, share in zip(extent[len(kept) :], self.size, draws, strict=True):
             first, last = min(0, have - want) - self.padding, max(0, have - want) + self.padding
-            start = first + int(draw * (last - first + 1))
+            start = first + int(share * (last - first + 1))
             low = max(start, 0)
             high = max(low, min(start + want, have))
             source.append(slice(low, high))
