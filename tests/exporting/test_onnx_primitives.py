@@ -43,6 +43,8 @@ CASES = {
         jax.nn.gelu(x, approximate=False),
         jnp.log1p(abs(x) * 1e-6) * 1e6,
         jnp.expm1(x * 1e-6) * 1e6,
+        jax.nn.sigmoid(x - 20) * 1e9,
+        jax.nn.sigmoid(x * 200),
         jnp.arctan2(x, x[..., ::-1]),
         x % 0.7,
         x**3,

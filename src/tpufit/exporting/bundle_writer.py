@@ -33,8 +33,12 @@ from tpufit.inference.jax_runtime import JaxRuntime
 from tpufit.run_record import RunRecord
 from tpufit.training.model_record import Architecture, Probe
 
-# How many times its own rounding noise a model in reduced precision may be off.
+# A deep or sharp model moves a long way by rounding alone. Where a difference passes the usual
+# limit, that noise is measured, and the model may be off by this many times as much.
 _NOISE_ALLOWANCE = 4
+# About what summing a few hundred float32 products leaves.
+_FLOAT32_ROUNDING = 1e-6
+_MOST_FLOAT32_TOLERANCE = 1e-2
 
 
 class BundleWriter:
@@ -57,10 +61,10 @@ class BundleWriter:
         _require_rows(batch, expected)
         self._serving, exported = export_program(model, inputs)
         self._trained = probe.outputs if probe.step == step else None
+        self._probed = Trial(batch, expected, expected)
         self._checks: dict[str, float] = {}
         if self._trained:
-            self._checks["trained"] = self._compare_with_training(batch, expected, probe)
-        self._probed = Trial(batch, expected, expected)
+            self._checks["trained"] = self._compare_with_training(probe)
         self._trials = self._make_trials([name for name, c in inputs.items() if c.bucketed])
         kinds = jax.tree.unflatten(exported.out_tree, exported.out_avals)
         self._outputs = {name: _output_column(kind) for name, kind in kinds.items()}
@@ -68,11 +72,9 @@ class BundleWriter:
         np.savez(folder / JAX_WEIGHTS_FILE, *self._serving.weights())
         trials = [self._trials[0].rows(1), *self._trials]
         results = map(JaxRuntime(folder, device).run, (trial.inputs for trial in trials))
-        self._checks["jax"] = require_within(
-            FLOAT32_TOLERANCE,
-            worst_difference(results, trials),
-            "The exported program differs from the float32 model",
-        )
+        difference = worst_difference(results, trials)
+        what = "The exported program differs from the float32 model"
+        self._checks["jax"] = require_within(self._float32_tolerance(difference), difference, what)
         write_source(folder)
 
     def add_onnx(self) -> str | None:
@@ -83,7 +85,9 @@ class BundleWriter:
         sizes = (1, len(next(iter(first.inputs.values()))) + 2)
         trials = [*self._trials, *map(first.rows, sizes)]
         try:
-            self._checks["onnx"], outputs = write_onnx_file(self._folder, self._serving, trials)
+            self._checks["onnx"], outputs = write_onnx_file(
+                self._folder, self._serving, trials, self._float32_tolerance
+            )
         except NoOnnx as error:
             return str(error)
         if self._trained and first is self._probed:
@@ -113,17 +117,34 @@ class BundleWriter:
         bundle.write_manifest(self._folder)
         return bundle
 
-    def _compare_with_training(self, batch: Arrays, expected: Arrays, probe: Probe) -> float:
-        difference, tolerance = relative_difference(expected, probe.outputs), FLOAT32_TOLERANCE
-        if self._record.precision != "float32" or probe.platform != "cpu":
-            tolerance = REDUCED_PRECISION_TOLERANCE
-            if difference > tolerance:
-                # A deep or sharp model can move that far by rounding alone, so measure it.
-                with in_precision(self._serving.model, "mixed_bfloat16", ("float32",)):
-                    noise = relative_difference(self._serving.run(batch), expected)
-                tolerance = max(tolerance, _NOISE_ALLOWANCE * noise)
+    def _compare_with_training(self, probe: Probe) -> float:
+        difference = relative_difference(self._probed.expected, probe.outputs)
+        is_exact = self._record.precision == "float32" and probe.platform == "cpu"
+        tolerance = (self._float32_tolerance if is_exact else self._reduced_tolerance)(difference)
         what = "The restored model differs from what the trained model predicted"
         return require_within(tolerance, difference, what)
+
+    def _float32_tolerance(self, difference: float) -> float:
+        if not FLOAT32_TOLERANCE < difference <= _MOST_FLOAT32_TOLERANCE:
+            return FLOAT32_TOLERANCE
+        rng = np.random.default_rng(0)
+        weights = [
+            w + w * rng.standard_normal(w.shape, "float32") * np.float32(_FLOAT32_ROUNDING)
+            if w.dtype.kind == "f"
+            else w
+            for w in self._serving.weights()
+        ]
+        return max(FLOAT32_TOLERANCE, self._allowance(weights))
+
+    def _reduced_tolerance(self, difference: float) -> float:
+        if difference <= REDUCED_PRECISION_TOLERANCE:
+            return REDUCED_PRECISION_TOLERANCE
+        with in_precision(self._serving.model, "mixed_bfloat16", ("float32",)):
+            return max(REDUCED_PRECISION_TOLERANCE, self._allowance(None))
+
+    def _allowance(self, weights: list[np.ndarray] | None) -> float:
+        rounded = self._serving.run(self._probed.inputs, weights)
+        return _NOISE_ALLOWANCE * relative_difference(rounded, self._probed.expected)
 
     def _make_trials(self, bucketed: list[str]) -> list[Trial]:
         """The probe, and where the length may vary, the probe at another length."""

@@ -3,14 +3,14 @@
 import pickle
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from tpufit.data.columns import Arrays
 from tpufit.exporting.serving import Serving
 from tpufit.exporting.to_onnx.graph import Unsupported
 from tpufit.exporting.to_onnx.writing import write_onnx
-from tpufit.exporting.verification import FLOAT32_TOLERANCE, Trial, worst_difference
+from tpufit.exporting.verification import Trial, worst_difference
 from tpufit.inference.bundle import ONNX_FILE, ONNX_WEIGHTS_FILE, SOURCE_FILE
 from tpufit.runtime.keras_internals import all_layers
 
@@ -33,7 +33,7 @@ class NoOnnx(Exception):
 
 
 def write_onnx_file(
-    folder: Path, serving: Serving, trials: Sequence[Trial]
+    folder: Path, serving: Serving, trials: Sequence[Trial], tolerance_for: Callable[[float], float]
 ) -> tuple[float, Arrays]:
     """Return the largest difference over `trials`, and the outputs for the first."""
     paths = (folder / ONNX_FILE, folder / ONNX_WEIGHTS_FILE)
@@ -46,10 +46,11 @@ def write_onnx_file(
             # A later JAX may give a primitive other parameters.
             raise NoOnnx(f"the translation failed with {error!r:.300}") from error
         results = _run_in_child(folder, [trial.inputs for trial in trials])
-        if (difference := worst_difference(results, trials)) > FLOAT32_TOLERANCE:
+        difference = worst_difference(results, trials)
+        if difference > (tolerance := tolerance_for(difference)):
             raise NoOnnx(
                 f"it differs from the float32 model by {difference:.2g} of the output's scale, "
-                f"and the limit is {FLOAT32_TOLERANCE:.2g}"
+                f"and the limit is {tolerance:.2g}"
             )
     except NoOnnx:
         for path in paths:

@@ -24,9 +24,12 @@ _LEAST_LENGTHS = (1, 8, 32)
 
 @dataclasses.dataclass(frozen=True)
 class Serving:
-    """Attributes:
-    lengths: The least and most positions of a bucketed input; no most is None.
-    row_by_row: The model's code needs a known batch size, so it is mapped over batches of 1.
+    """A model and the shapes that it is served at.
+
+    Attributes:
+        lengths: The least and most positions of a bucketed input; no most is None.
+        one_length: All bucketed inputs have the same length.
+        row_by_row: The model's code needs a known batch size, so it sees batches of one.
     """
 
     model: keras.Model
@@ -47,11 +50,10 @@ class Serving:
         )
         return {name: array.squeeze(1) for name, array in rows.items()}
 
-    def run(self, batch: Arrays) -> Arrays:
+    def run(self, batch: Arrays, weights: list[np.ndarray] | None = None) -> Arrays:
         # A new function each time, since JAX must not reuse a trace in another precision.
-        outputs = jax.jit(lambda weights, batch: self._forward(weights, batch))(
-            self.weights(), batch
-        )
+        forward = jax.jit(lambda weights, batch: self._forward(weights, batch))
+        outputs = forward(weights or self.weights(), batch)
         return {name: np.asarray(array) for name, array in outputs.items()}
 
     def symbolic_inputs(self) -> dict[str, jax.ShapeDtypeStruct]:
@@ -88,7 +90,8 @@ def export_program(model: keras.Model, inputs: Mapping[str, Column]) -> tuple[Se
     for serving in _ways_to_serve(model, inputs):
         try:
             exporter = jax.export.export(jax.jit(serving.__call__), platforms=_PLATFORMS)
-            exported = exporter(serving.weights(), serving.symbolic_inputs())
+            with _without_source_paths():
+                exported = exporter(serving.weights(), serving.symbolic_inputs())
         except Exception as error:  # Tracing runs the user's layers, which may raise anything.
             first_error = first_error or error
             continue
@@ -113,6 +116,18 @@ def explaining_forward_errors() -> Iterator[None]:
             f"The model cannot predict: {first_line(error)}",
             "Give it a call method that takes the inputs of the training data.",
         ) from error
+
+
+@contextlib.contextmanager
+def _without_source_paths() -> Iterator[None]:
+    """A program would otherwise name the files of its tracebacks, and so the user's folders."""
+    option = "jax_traceback_in_locations_limit"
+    before = jax.config.values[option]
+    jax.config.update(option, 0)
+    try:
+        yield
+    finally:
+        jax.config.update(option, before)
 
 
 def _ways_to_serve(model: keras.Model, inputs: Mapping[str, Column]) -> Iterator[Serving]:

@@ -32,9 +32,11 @@ class Unreadable(NamedTuple):
 
 
 class Examples(abc.ABC):
-    """Attributes:
-    ids: A name for each example; None where they have only their order.
-    count: None if only reading them all would tell.
+    """Examples in a fixed order.
+
+    Attributes:
+        ids: A name for each example; None where they have only their order.
+        count: None if only reading them all would tell.
     """
 
     ids: Sequence[str] | None = None
@@ -71,6 +73,20 @@ class ArrayExamples(Examples):
     def subset(self, positions: Sequence[int]) -> "ArrayExamples":
         rows = np.asarray(positions, int) if self._rows is None else self._rows[list(positions)]
         return ArrayExamples(self._arrays, self.ids and [self.ids[p] for p in positions], rows)
+
+
+class ChainedExamples(Examples):
+    """Single examples that cannot share a batch."""
+
+    def __init__(self, singles: Sequence[Examples]) -> None:
+        self._singles, self.count = singles, len(singles)
+
+    def batches(self, size: int) -> Iterator[Arrays | Unreadable]:
+        for single in self._singles:
+            yield from single.batches(size)
+
+    def subset(self, positions: Sequence[int]) -> "ChainedExamples":
+        return ChainedExamples([self._singles[position] for position in positions])
 
 
 class SourceExamples(Examples):

@@ -12,7 +12,13 @@ from tpufit.errors import TpufitError
 from tpufit.features.spec import Example, FeatureSpec, find_examples
 from tpufit.inference.array_inputs import open_array_files
 from tpufit.inference.bundle import Bundle
-from tpufit.inference.examples import ArrayExamples, Examples, RawExamples, SourceExamples
+from tpufit.inference.examples import (
+    ArrayExamples,
+    ChainedExamples,
+    Examples,
+    RawExamples,
+    SourceExamples,
+)
 from tpufit.inference.full_install import local_path, needing_tpufit
 
 _DATASET_FILE = "dataset.json"
@@ -56,6 +62,9 @@ def _open_arrays(inputs: Any, bundle: Bundle) -> Examples:
         inputs = inputs if "x/x" in wanted else inputs["x"]
     # For a model of one input, a list holds one example after another.
     is_one = wanted == ["x"] and isinstance(inputs, list)
+    if is_one and bundle.inputs["x"].bucketed and len({np.shape(row) for row in inputs}) > 1:
+        # Each at its own length, since only the training data knew what to pad with.
+        return ChainedExamples([_open_arrays(np.asarray(row)[None], bundle) for row in inputs])
     arrays = {}
     for name, leaf in ({"x": inputs} if is_one else flatten(inputs, "x")).items():
         fix = "Pass numbers of one shape, with the examples along the first axis."

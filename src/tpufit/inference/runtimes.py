@@ -46,6 +46,8 @@ def open_runtime(bundle: Bundle, runtime: str, device: str) -> Runtime:
     reasons: list[str] = []
     for place in [*_accelerators(), "cpu"] if device == "auto" else [device]:
         for name in names:
+            if (name, place, runtime) == ("onnx", "tpu", "auto"):
+                continue
             if not _is_installed(_PACKAGES[name]):
                 reasons.append(f"{_PACKAGES[name]} is not installed")
                 continue

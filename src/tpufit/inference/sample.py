@@ -165,8 +165,9 @@ def _match(wanted: Sequence[str], ids: Sequence[str], sample: Path) -> list[int 
         if None not in found:
             break
         positions: dict[str, list[int]] = {}
-        for position, name in enumerate(ids):
-            positions.setdefault(spelling(name), []).append(position)
+        # An example that one id names exactly must not stand in for another that is missing.
+        for position in sorted(set(range(len(ids))).difference(found)):
+            positions.setdefault(spelling(ids[position]), []).append(position)
         for row, name in enumerate(wanted):
             if found[row] is None and (matches := positions.get(spelling(name))):
                 if len(matches) > 1:

@@ -1,6 +1,7 @@
 """What a run keeps so that its model can be rebuilt and checked later, without the job."""
 
 import contextlib
+import functools
 import io
 import json
 import sys
@@ -17,8 +18,11 @@ import xxhash
 
 from tpufit.data.arrays import ArraySource
 from tpufit.data.columns import Arrays, flatten, unflatten, with_roles
+from tpufit.data.source import BatchLayout
 from tpufit.files import damaged, read_manifest, write_atomically, write_json
+from tpufit.program.evaluation_steps import predict
 from tpufit.program.program import Program
+from tpufit.program.state import abstract
 from tpufit.run_record import MODEL_FILE, PROBE_FILE
 from tpufit.runtime.model_snapshot import inference_config, write_snapshot
 from tpufit.training.run import Run
@@ -129,12 +133,7 @@ def _describe_losses(model: keras.Model) -> dict[str, tuple[str, bool]]:
 
 
 def write_probe(run_dir: Path, program: Program, finished: Run | None = None) -> None:
-    source = program.workload.validation or program.workload.data
-    example_bytes = sum(
-        column.nbytes for column in with_roles(program.workload.columns, "x").values()
-    )
-    count = min(_PROBE_EXAMPLES, max(2, _MOST_PROBE_BYTES // max(1, example_bytes)))
-    arrays = with_roles(source.first(count), "x")
+    arrays = _probe_inputs(program)
     step = -1
     if finished is not None:
         # A model with its own train_step need not be able to predict.
@@ -149,6 +148,24 @@ def write_probe(run_dir: Path, program: Program, finished: Run | None = None) ->
     np.savez(content, step=step, platform=jax.default_backend(), **stored)
     if jax.process_index() == 0:
         write_atomically(run_dir / PROBE_FILE, content.getvalue())
+
+
+def _probe_inputs(program: Program) -> Arrays:
+    workload = program.workload
+    example_bytes = sum(column.nbytes for column in with_roles(workload.columns, "x").values())
+    count = min(_PROBE_EXAMPLES, max(2, _MOST_PROBE_BYTES // max(1, example_bytes)))
+    arrays = with_roles((workload.validation or workload.data).first(count), "x")
+    if all(array.shape[1:] == workload.columns[name].shape for name, array in arrays.items()):
+        return arrays
+    if workload.validation is None and workload.job.augment is not None:
+        try:
+            weights = abstract(program.variables.weights)
+            jax.eval_shape(functools.partial(predict, program.model), weights, arrays)
+        except (ValueError, TypeError):  # It takes only what the augmentation has cropped.
+            layout, job = BatchLayout.whole(count), workload.job
+            batch = next(workload.data.shuffled(layout, job.seed, augment=job.augment))
+            return {name: np.array(batch.arrays[name]) for name in arrays}
+    return arrays
 
 
 def read_probe(run_dir: Path) -> Probe:

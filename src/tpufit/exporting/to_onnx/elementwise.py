@@ -22,10 +22,10 @@ _OPERATORS = {name: name.capitalize() for name in _SAME_NAME.split()} | {
     "ge": "GreaterOrEqual",
     "gt": "Greater",
     "le": "LessOrEqual",
-    "logistic": "Sigmoid",
     "lt": "Less",
     "pow": "Pow",
 }
+_FEATURE_MAP_RANK = 4
 _IDENTITIES = (
     "copy device_put name optimization_barrier reduce_precision reshard sharding_constraint stage "
     "stop_gradient"
@@ -80,6 +80,18 @@ def _max(graph: Graph, equation: Equation, left: Value, right: Value) -> str:
     if right.scalar == 0 and result_dtype(equation).kind == "f":
         return graph.op("Relu", left.name)
     return graph.op("Max", left.name, right.name)
+
+
+@_elementwise("logistic")
+def _logistic(graph: Graph, equation: Equation, x: Value) -> str:
+    """ONNX Runtime's Sigmoid moves in steps of 6e-8, which ties the scores of a rare class.
+
+    Feature maps keep it, since it is faster and their small values do not matter.
+    """
+    if len(x.shape) >= _FEATURE_MAP_RANK:
+        return graph.op("Sigmoid", x.name)
+    odds_against = graph.op("Exp", graph.op("Neg", x.name))
+    return graph.op("Reciprocal", graph.op("Add", odds_against, graph.constant(1, "float32")))
 
 
 @_elementwise("rsqrt")

@@ -1,0 +1,21 @@
+"""The self-test, rehearsed on simulated devices."""
+
+import pytest
+from support.commands import invoke_json
+
+from tpufit.recipes.selftest import compare_memory
+
+
+def test_it_passes_on_simulated_devices_and_refuses_a_plain_cpu():
+    assert invoke_json("selftest", exit_code=2)["error"]["code"] == "accelerator-mismatch"
+    report = invoke_json("selftest", "--simulate", 8)
+    statuses = {name: test["status"] for name, test in report["tests"].items()}
+    assert statuses == {"memory": "note", "train": "pass", "resume": "pass", "export": "pass"}
+    assert report["tests"]["train"]["devices"] == 8
+
+
+@pytest.mark.parametrize(("predicted", "status"), [(1100, "pass"), (500, "fail"), (None, "note")])
+def test_the_prediction_is_compared_with_the_fullest_device(predicted, status):
+    devices = [{"peak_bytes_in_use": 900}, {"peak_bytes_in_use": 800, "peak_bytes_reserved": 200}]
+    result = compare_memory(predicted, devices)
+    assert (result.status, result.figures["peak_bytes"]) == (status, 1000)
