@@ -49,7 +49,9 @@ class Examination:
         attempt, fields = outcome.decisive, self._measurements(outcome, input_rate)
         findings = self._findings + self._explanation(outcome)
         findings += buffers.padding_findings(fields["worst_padding"], planner.limit)
-        findings += speed.input_findings(fields["speed"]) if fields["speed"] else []
+        if fields["speed"]:
+            gain = speed.gain_on_host(planner.workload, self._tpu) if self._offline else 1.0
+            findings += speed.input_findings(fields["speed"], gain)
         return Report(
             tpu=self._tpu.name,
             verdict=outcome.verdict,

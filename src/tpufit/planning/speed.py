@@ -5,8 +5,11 @@ import math
 import threading
 import time
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
+from tpufit.data.loader import usable_cores
+from tpufit.data.python_data.base import PythonSource
+from tpufit.data.python_data.readers import OneShot
 from tpufit.data.source import BatchLayout
 from tpufit.diagnosis.findings import Finding
 from tpufit.hardware.catalogue import Slice
@@ -20,6 +23,8 @@ _LARGEST_MEASURED_BATCH = 64 << 20
 # Real steps take longer than the bound, and the host needs some milliseconds to start one.
 _SHORTFALL_WORTH_A_WARNING = 2.0
 _SHORTEST_REAL_STEP_SECONDS = 0.005
+# What the smallest TPU machine, a v5e-1, has.
+_HOST_CORES_PER_CHIP = 24
 
 
 @dataclass(frozen=True)
@@ -52,6 +57,11 @@ def roofline(
 
 def input_rate(workload: Workload) -> float:
     """Examples a second from the training stream; at most that, if not even one batch came."""
+    data = workload.data
+    if isinstance(data, PythonSource) and isinstance(data.reader, OneShot):
+        # Reading on would use up what training needs, so the first look has to do.
+        sample = data.profile.sample
+        return len(sample.items) * (data.batch_size or 1) / max(sample.seconds, 1e-9)
     example = sum(array_bytes(column.shape, column.dtype) for column in workload.columns.values())
     rows = max(1, min(workload.batch_size, _LARGEST_MEASURED_BATCH // max(1, example)))
     times: list[float] = []
@@ -85,11 +95,23 @@ def input_rate(workload: Workload) -> float:
     return rows * (len(half) - 1) / max(half[-1] - half[0], 1e-9)
 
 
-def input_findings(speed: Speed) -> list[Finding]:
+def gain_on_host(workload: Workload, tpu: Slice) -> float:
+    """How much faster the input could be on the TPU's host: only our own uses every core."""
+
+    def is_built_in(augment: Any) -> bool:
+        is_ours = getattr(augment, "__module__", "").startswith("tpufit.")
+        return augment is None or (is_ours and all(map(is_built_in, getattr(augment, "steps", ()))))
+
+    if isinstance(workload.data, PythonSource) or not is_built_in(workload.job.augment):
+        return 1.0
+    return max(1.0, _HOST_CORES_PER_CHIP * tpu.chips / tpu.hosts / usable_cores())
+
+
+def input_findings(speed: Speed, gain: float) -> list[Finding]:
     shortfall = speed.needed_examples_per_second / speed.input_examples_per_second
     loading = shortfall * speed.step_seconds_bound
     shortest = max(speed.step_seconds_bound, _SHORTEST_REAL_STEP_SECONDS)
-    if loading < _SHORTFALL_WORTH_A_WARNING * shortest:
+    if loading / gain < _SHORTFALL_WORTH_A_WARNING * shortest:
         return []
     return [
         Finding(
