@@ -104,7 +104,7 @@ class Progress:
 
     def _pace(self, now: float) -> str:
         rate = (self._done - self._done_at_start) / max(now - self._started, 1e-9)
-        pace = f"{rate:,.0f} {self._unit}/s"
+        pace = f"{rate:,.{0 if rate >= 10 else 2}f} {self._unit}/s"
         if self._total and rate:
             pace += f", {format_seconds((self._total - self._done) / rate)} left"
         return pace
