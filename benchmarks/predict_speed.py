@@ -1,7 +1,8 @@
 """`tpufit predict` on a folder of photos against loading model.keras, each from process start.
 
-    python benchmarks/predict_speed.py BUNDLE PHOTOS [--repeats 3]
+    python benchmarks/predict_speed.py PHOTOS BUNDLE [--repeats 3]
 
+If BUNDLE does not exist, it is made first: the photo recipe at 64x64, trained for two epochs.
 The Keras script is given every advantage: JPEG's reduced decoding, a thread for each core, decoding
 while Keras imports, one batch shape, and a warm compile cache.
 """
@@ -44,6 +45,15 @@ with out.open("w", newline="") as file:
 """
 
 
+def make_bundle(photos, bundle, scratch):
+    for command in (
+        ["pack", photos, f"{scratch}/packed", "--size", "64x64"],
+        ["train", f"{scratch}/packed", "--out", f"{scratch}/run", "--epochs", "2"],
+        ["export", f"{scratch}/run", bundle, "--onnx"],
+    ):
+        subprocess.run([sys.executable, "-m", "tpufit", *command], check=True)
+
+
 def timed(command, environment):
     started = time.perf_counter()
     subprocess.run([sys.executable, *command], env=environment, check=True, capture_output=True)
@@ -52,12 +62,14 @@ def timed(command, environment):
 
 def main():
     parser = argparse.ArgumentParser()
-    parser.add_argument("bundle", type=Path)
     parser.add_argument("photos")
+    parser.add_argument("bundle", type=Path)
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     bundle, photos = arguments.bundle, arguments.photos
     with tempfile.TemporaryDirectory() as scratch:
+        if not bundle.exists():
+            make_bundle(photos, bundle, scratch)
         out = Path(scratch, "out.csv")
         ours = ["-m", "tpufit", "predict", bundle, photos, "--out", out]
         commands = {

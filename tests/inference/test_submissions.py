@@ -184,19 +184,19 @@ def test_arrays_come_as_tables_stacks_or_a_file_each(tmp_path):
 
 
 def test_several_inputs_and_outputs_and_maps_go_to_numpy_files(tmp_path):
-    inputs = {"x/image": Column((1, 2, 1), "float32"), "x/gain": Column((), "float32")}
+    inputs = {"x/image": Column((2, 2, 1), "float32"), "x/gain": Column((), "float32")}
 
     def scale(image, gain):
         return {"map": image * gain[:, None, None, None], "gain": gain}
 
     bundle = make_bundle(tmp_path / "bundle", scale, inputs)
-    np.savez(tmp_path / "x.npz", image=[[[[1], [2]]]], gain=[10])
+    np.savez(tmp_path / "x.npz", image=[[[[1], [2]], [[3], [4]]]], gain=[10])
     assert (
         "--out" in invoke("predict", bundle, tmp_path / "x.npz", "--out", tmp_path / "y.csv").stderr
     )
     invoke_json("predict", bundle, tmp_path / "x.npz", "--flip", "--out", tmp_path / "y.npz")
     with np.load(tmp_path / "y.npz") as written:
-        assert written["outputs_map"].ravel().tolist() == [10, 20]
+        assert written["outputs_map"].ravel().tolist() == [10, 20, 30, 40]
         assert (written["outputs_gain"].tolist(), written["ids"].tolist()) == ([10], ["0"])
 
 

@@ -43,9 +43,13 @@ class Group(NamedTuple):
 
 
 class Ensemble:
+    """Loading the runtimes waits for `start` or the first batch, so that decoding overlaps it."""
+
     def __init__(self, bundles: Sequence[Bundle], runtime: str, device: str) -> None:
         self.bundle = bundles[0]
         self.groups: list[Group] = []
+        self.runtime, self.device = runtime, device
+        self._waiting: list[tuple[Bundle, Group]] = []
         for bundle in bundles:
             _require_same_outputs(self.bundle, bundle)
             with ThreadPoolExecutor() as pool:
@@ -56,13 +60,20 @@ class Ensemble:
                     break
             else:
                 self.groups.append(group := Group(bundle, []))
-            group.runtimes.append(open_runtime(bundle, runtime, device))
+            self._waiting.append((bundle, group))
+
+    def start(self) -> None:
+        if not self._waiting:
+            return
+        for bundle, group in self._waiting:
+            group.runtimes.append(open_runtime(bundle, self.runtime, self.device))
+        self._waiting = []
         runtimes = [runtime for group in self.groups for runtime in group.runtimes]
         self.runtime, self.device = runtimes[0].name, runtimes[0].device
         places = dict.fromkeys(
             f"{RUNTIME_TITLES[r.name]} on the {r.device.upper()}" for r in runtimes
         )
-        what = self.bundle.path if len(bundles) == 1 else f"the mean of {len(bundles)} bundles"
+        what = self.bundle.path if len(runtimes) == 1 else f"the mean of {len(runtimes)} bundles"
         say(f"Running {what} with {' and '.join(places)}")
 
     def predict(
@@ -74,7 +85,7 @@ class Ensemble:
         unreadable: dict[int, TpufitError] = {}
         for group, its_examples in zip(self.groups, examples, strict=True):
             size = choose_batch_size(group.bundle, batch_size)
-            outputs, failures = _predict(group, its_examples, size, flip, on_bad)
+            outputs, failures = _predict(self, group, its_examples, size, flip, on_bad)
             results.append(outputs)
             unreadable |= failures
         if unreadable:
@@ -108,7 +119,7 @@ def with_default_rows(array: np.ndarray, missing: Sequence[int]) -> np.ndarray:
 
 
 def _predict(
-    group: Group, examples: Examples, batch_size: int, flip: bool, on_bad: str
+    ensemble: Ensemble, group: Group, examples: Examples, batch_size: int, flip: bool, on_bad: str
 ) -> tuple[Arrays, dict[int, TpufitError]]:
     parts: list[Arrays] = []
     failures: dict[int, TpufitError] = {}
@@ -118,6 +129,7 @@ def _predict(
     ):
         for batch in batches:
             if not isinstance(batch, Unreadable):
+                ensemble.start()
                 parts.append(group.run(batch, flip))
                 progress.advance(len(next(iter(parts[-1].values()))))
             elif on_bad == "stop":

@@ -18,7 +18,8 @@ from tpufit.features.spec import Example, FeatureSpec, extract, holds_the_gil
 from tpufit.inference.runtimes import usable_cores
 
 _MOST_DECODERS = 16
-_MOST_BYTES_AHEAD = 512 << 20
+_BYTES_AHEAD = 128 << 20
+_MOST_TASKS_AHEAD = 256
 _BYTES_A_TASK = 1 << 18
 _MOST_EXAMPLES_A_TASK = 16
 _FEWEST_EXAMPLES_FOR_PROCESSES = 8
@@ -141,8 +142,9 @@ class RawExamples(Examples):
         workers = min(usable_cores(), _MOST_DECODERS)
         example_bytes = max(1, self._column.nbytes)
         step = max(1, min(_MOST_EXAMPLES_A_TASK, _BYTES_A_TASK // example_bytes))
-        # Enough to go on decoding while the model has a batch.
-        ahead = min(2 * batch_size, _MOST_BYTES_AHEAD // example_bytes) // step + 2 * workers
+        # Enough to go on decoding while the runtime loads, or has a batch.
+        ahead = max(batch_size, _BYTES_AHEAD // example_bytes) // step
+        ahead = min(ahead, _MOST_TASKS_AHEAD) + 2 * workers
         waiting: collections.deque[Future[Any]] = collections.deque()
         pool = self._pool(workers)
         try:

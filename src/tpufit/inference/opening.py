@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tpufit.data.columns import Column, check_inputs, flatten, with_roles
+from tpufit.data.columns import Column, check_inputs, flatten
 from tpufit.errors import TpufitError
 from tpufit.features.spec import Example, FeatureSpec, find_examples
 from tpufit.inference.array_inputs import open_array_files
@@ -121,7 +121,8 @@ def _is_dataset(path: Path) -> bool:
 def _open_source(source: Any, bundle: Bundle) -> Examples:
     ours, theirs = bundle.features, source.features
     if ours and theirs:
-        if ours.get("size") and any(c.is_ragged for c in with_roles(source.columns, "x").values()):
+        is_original = theirs["kind"] in ("image", "video") and not theirs["size"]
+        if is_original and ours["kind"] == theirs["kind"] and ours["size"]:
             source = source.resized(ours["size"])
             theirs = source.features
         for key in _PREPROCESSING:

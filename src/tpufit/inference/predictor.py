@@ -38,6 +38,7 @@ class Predictor:
                 "bad-argument", f"bundle is {bundle!r:.200}.", "Pass a folder or a list of folders."
             )
         self._ensemble = Ensemble([Bundle.open(path) for path in paths], runtime, device)
+        self._ensemble.start()
         self.classes = self._ensemble.bundle.classes
         self.runtime, self.device = self._ensemble.runtime, self._ensemble.device
 

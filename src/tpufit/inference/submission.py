@@ -231,6 +231,7 @@ def _answer_questions(
             "Question answering takes one file, and bundles with one tokenizer and length.",
             "It writes a table of answers, so leave out --flip, --probabilities and .npy files.",
         )
+    ensemble.start()
     with Progress("Answering", None, "questions") as progress:
         header, rows, scores = answer_file(
             group.bundle.features,
