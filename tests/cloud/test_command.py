@@ -109,6 +109,7 @@ def test_a_jobs_file(content):
         ("train.py --out ../elsewhere", "not a usable"),
         ("missing.py:job", "missing.py does not exist"),
         (".", "on this machine"),
+        ("gs://private/packed --weights .", "on this machine"),
     ],
 )
 def test_a_bad_line_is_named(line, said):

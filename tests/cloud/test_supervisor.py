@@ -258,6 +258,18 @@ def test_a_zone_that_is_no_longer_named_is_still_cleared(world):
     assert [one.zone for one in world.api.created] == [A, B]
 
 
+def test_a_job_taken_off_the_list_keeps_its_slot_until_its_tpu_is_dead(world):
+    world.start(jobs=2, spot=2)
+    world.report(world.running(), "failed", 2)
+    world.round(3)
+    world.start(jobs=1, spot=1, **{"--epochs": "2"})
+    world.round(3)
+    assert (world.record.state, world.supervisor.unlisted_runs) == ("waiting", [f"{world.out}/1"])
+    world.api.preempt(world.api.created[1])
+    world.report(world.running(), "finished", 0)
+    world.settle()
+
+
 def test_down_stops_one_job_and_spares_the_rest(world, monkeypatch):
     foreign = world.api.add_foreign(A, "tpufit-looks-like-ours")
     world.start(jobs=3, spot=2)

@@ -8,7 +8,7 @@ from tpufit import TpufitError
 from tpufit.storage import cache
 from tpufit.storage.folders import local_copy, publishing
 
-OLD = {"bundle.json": b"old", "weights": b"old weights", "gone": b"old only", "same": b"same"}
+OLD = {"bundle.json": b'["gone"]', "weights": b"old weights", "gone": b"old only", "same": b"same"}
 NEW = {"bundle.json": b"new", "weights": b"new weights", "a/b": b"new only", "same": b"same"}
 
 
@@ -42,8 +42,9 @@ def test_a_replacement_that_fails_at_any_request_leaves_one_whole_version(bucket
         assert version.items() <= found.items()
         outcomes.add(found["bundle.json"])
         put(url, NEW)
-        assert bucket.contents(f"{survived}/") == {f"{survived}/{n}": c for n, c in NEW.items()}
-    assert outcomes == {b"old", b"new"}
+        assert NEW.items() <= get(url).items()
+        assert not bucket.contents(f"{survived}/.next")
+    assert outcomes == {OLD["bundle.json"], b"new"}
     assert not [line for line in bucket.requests if re.search("acl", line, re.IGNORECASE)]
 
 
@@ -71,6 +72,9 @@ def test_other_files_are_never_replaced(bucket, root):
         with pytest.raises(TpufitError):
             put(url, NEW, replace)
     assert bucket.contents() == before
+    (root / "bundle/submission.csv").write(b"mine")
+    put(root / "bundle", NEW)
+    assert get(root / "bundle") == NEW | {"submission.csv": b"mine"}
 
 
 def test_a_cached_copy_is_reused_and_repaired(bucket, root):

@@ -63,6 +63,16 @@ def test_an_outage_is_not_taken_for_a_damaged_checkpoint(bucket, capsys):
     assert bucket.contents("run/checkpoints") == before
 
 
+def test_a_dataset_given_as_the_run_is_neither_changed_nor_downloaded(bucket):
+    url = f"{bucket.url}/packed"
+    tpufit.pack(models.table(), url)
+    before = bucket.contents()
+    bucket.fail(r"/download/.*\.arrow", 403)
+    with pytest.raises(tpufit.TpufitError, match=f"{url}/dataset.json is in the way"):
+        tpufit.fit(JOB, url)
+    assert bucket.contents() == before
+
+
 def test_a_second_trainer_is_refused(bucket):
     url = f"{bucket.url}/run"
     with mirrors.mirrored(url) as folder, contextlib.ExitStack() as stack:

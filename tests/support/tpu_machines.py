@@ -70,5 +70,5 @@ class Machines:
             cwd=file.parent,
             env=environment,
             stdin=subprocess.DEVNULL,
-            start_new_session=True,
+            process_group=0,
         )

@@ -164,7 +164,7 @@ def _show_ending(fleet: "Fleet", records: dict[str, Any], outcome: Outcome) -> N
     else:
         advice = f"tpufit export {runs['finished']} bundle"
     outcome.fields = {"jobs": rows}
-    outcome.text = f"{_table(rows)}\nNo TPU is left.\nNext: {advice}"
+    outcome.text = f"{_table(rows)}\nThese jobs hold no TPU now.\nNext: {advice}"
 
 
 @app.command()

@@ -69,7 +69,8 @@ def _progress(run: BucketPath, resources: list[Resource]) -> dict[str, Any]:
         reports = read_reports(run, record)
         current = next((one.state for one in resources if one.name == record.resource), None)
         step = max([step, *(report.step for report in reports if report)])
-        if verdict := judge(current, reports, is_overdue=False):
+        has_run = record.started or any(reports) or current == "PREEMPTED"
+        if has_run and (verdict := judge(current, reports, is_overdue=False)):
             state, reason = verdict.kind, verdict.reason
         else:
             starting = "starting" if current in ("PROVISIONING", "ACTIVE") else "queued"

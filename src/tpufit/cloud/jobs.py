@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import os
 import re
 import shlex
 from collections.abc import Callable, Mapping, Sequence
@@ -141,6 +142,11 @@ def _job(
     target, options = parse([*shared, *words])
     for flag in options.keys() & _SET_BY_THE_FLEET:
         raise TpufitError("bad-argument", f"{flag} is not for jobs in the cloud.", "Leave it out.")
+    for flag in options.keys() & {"--weights", "--resume-from"}:
+        if os.path.lexists(str(options[flag])):
+            message = f"{flag} is {options[flag]}, on this machine, where a TPU cannot read it."
+            fix = "A run must be in a bucket. Pretrained weights are downloaded by the TPU itself."
+            raise TpufitError("bad-argument", message, fix)
     script, target = _locate(target)
     parts = [script.stem, "" if target == "job" else target] if script else [target.split("/")[-1]]
     parts += [f"{key}-{value}" for key, value in environment.items()]

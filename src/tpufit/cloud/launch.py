@@ -88,11 +88,16 @@ def attach(
         down_marker(folder).delete()
     if fleet.code.stat() is None:
         shipment = fleet.shipment
-        files = f"{len(shipment.files)} files from {shipment.root} and " if shipment.root else ""
-        say(f"Shipping {files}tpufit ({format_bytes(len(shipment.content))})")
+        files = f" and {summarise(shipment.files)} from {shipment.root}" if shipment.root else ""
+        say(f"Shipping tpufit{files} ({format_bytes(len(shipment.content))})")
         if shipment.left_out:
             say(f"Not shipped: {summarise(shipment.left_out)}")
         fleet.code.write(shipment.content)
+    for job in fleet.jobs:
+        # The next supervisor then knows that this job has been checked.
+        if records[job.id].state == "waiting":
+            records[job.id].fingerprint = job.fingerprint()
+            records[job.id].write(job.run)
     if placed:
         say(f"Reattaching to {len(placed)} of {len(records)} jobs")
     return Supervisor(fleet, records, sorted(zones), service, clock)
@@ -173,6 +178,8 @@ def _supervise(
             f"ends. The same command reattaches. To release them now: tpufit cloud down {fleet.out}"
         )
         raise
+    for run in supervisor.unlisted_runs:
+        say(f"Warning: {run} is off the list but has a TPU. To stop it: tpufit cloud down {run}")
     if any(record.is_open for record in supervisor.records.values()):
         raise next(pool.error for pool in supervisor.pools.all if pool.error)
     return supervisor.records

@@ -10,17 +10,22 @@ from pathlib import Path
 
 from tpufit.cloud.fleet import Fleet
 from tpufit.cloud.jobs import CloudJob
-from tpufit.console import say
+from tpufit.console import announce, say
 from tpufit.errors import EXIT_BAD_INPUT, EXIT_NEGATIVE_VERDICT, TpufitError
 
 
 def check_jobs(fleet: Fleet, jobs: Sequence[CloudJob], flags: Sequence[str]) -> None:
     """Run `tpufit check`, which takes `flags`, on the shipped copy: a missing file shows now."""
+    distinct: dict[tuple[object, ...], CloudJob] = {}
+    for job in jobs:
+        distinct.setdefault(
+            (*job.arguments(fleet.shipment.root, flags), *job.environment.items()), job
+        )
     with tempfile.TemporaryDirectory(prefix="tpufit-check-") as scratch:
         fleet.shipment.unpack(Path(scratch))
-        for number, job in enumerate(jobs, 1):
-            say(f"Checking {job.name} for a {fleet.tpu} ({number} of {len(jobs)})")
-            _check(fleet, job, job.arguments(fleet.shipment.root, flags), Path(scratch))
+        for number, job in enumerate(distinct.values(), 1):
+            with announce(f"Checking {job.name} for a {fleet.tpu} ({number} of {len(distinct)})"):
+                _check(fleet, job, job.arguments(fleet.shipment.root, flags), Path(scratch))
 
 
 def _check(fleet: Fleet, job: CloudJob, arguments: list[str], folder: Path) -> None:

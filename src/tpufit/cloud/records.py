@@ -61,7 +61,7 @@ class JobRecord(_Record):
 
     Attributes:
         state: "placed" from the request for a resource until that attempt ends.
-        fingerprint: The job as it was at the last attempt.
+        fingerprint: The job as it was when last checked or started.
         started: Whether this attempt's TPU has been seen running.
         crashes: Attempts in a row that broke down with no new checkpoint.
         step: The newest checkpoint when the last attempt ended.

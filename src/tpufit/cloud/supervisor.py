@@ -23,6 +23,7 @@ _POLLS_TO_APPEAR = 8
 _POLLS_IN_A_QUEUE = 120
 _SECONDS_OF_SILENCE = 600.0
 _QUEUED = ("CREATING", "ACCEPTED", "WAITING_FOR_RESOURCES")
+_LEAVING = ("SUSPENDING", "DELETING")
 _DEAD = ("PREEMPTED", "SUSPENDED", "FAILED")
 
 
@@ -64,6 +65,11 @@ class Supervisor:
     def resources(self) -> dict[str, Resource]:
         """Those of this fleet's jobs, as last seen."""
         return {name: one for name, one in self._all_seen().items() if one.job in self.records}
+
+    @property
+    def unlisted_runs(self) -> list[str]:
+        """Jobs that still have a resource, but have been taken off the list."""
+        return [one.run for one in self._all_seen().values() if one.job not in self.records]
 
     @property
     def has_work(self) -> bool:
@@ -197,7 +203,7 @@ class Supervisor:
             is_stale = (
                 name not in wanted if resource.job in self.records else resource.state in _DEAD
             )
-            if is_stale and resource.state != "DELETING" and resource.zone in self._answering:
+            if is_stale and resource.state not in _LEAVING and resource.zone in self._answering:
                 # The API refuses while a resource is changing state, so the next round asks again.
                 with self._tolerating(name, also="cloud-refused"):
                     self._service.delete(resource)

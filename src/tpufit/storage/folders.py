@@ -6,6 +6,8 @@ which readers prefer for as long as it has a manifest.
 """
 
 import contextlib
+import json
+import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +24,7 @@ from tpufit.storage.bucket_path import BucketPath, Stored
 _NEXT = ".next"
 # Marks the leftovers of a first upload as ours to replace.
 _UNFINISHED = ".unfinished"
+_SHARD = re.compile(r"part-\d+-[0-9a-f]{16}\.arrow|[\w-]+-\d{5}(-of-\d{5})?\.tfrecord")
 
 _fetched: dict[Path, cache.Entry] = {}
 
@@ -103,6 +106,7 @@ def _outbox(url: BucketPath) -> Iterator[Path]:
 
 def publish(folder: Path, url: BucketPath, manifest: str) -> None:
     """Make `url` hold what `folder` holds. Files that are there already are not sent again."""
+    listing = (url / manifest).read() or b""
     _finish_switch(url, manifest)
     present = url.objects()
     files = {f.relative_to(folder).as_posix(): f for f in sorted(folder.rglob("*")) if f.is_file()}
@@ -115,8 +119,18 @@ def publish(folder: Path, url: BucketPath, manifest: str) -> None:
         if manifest not in present:
             (url / _UNFINISHED).write(b"An upload by tpufit has not finished.\n")
         _upload(changed, url, manifest)
-    for name in present.keys() - files.keys() | {_UNFINISHED}:
+    stale = [name for name in present.keys() - files.keys() if _is_ours(name, manifest, listing)]
+    for name in (*stale, _UNFINISHED):
         (url / name).delete()
+
+
+def _is_ours(name: str, manifest: str, old_manifest: bytes) -> bool:
+    """Whether tpufit wrote `name`. What the user has put beside it stays."""
+    folder, _, file = name.rpartition("/")
+    if json.dumps(name).encode() in old_manifest:
+        return True
+    is_in_a_part = not folder or json.dumps(folder).encode() in old_manifest
+    return is_in_a_part and (file == manifest or bool(_SHARD.fullmatch(file)))
 
 
 def _check_destination(url: BucketPath, manifest: str, replace: bool) -> None:

@@ -24,6 +24,7 @@ COMMIT_FILE = "commit_success.txt"
 
 _CHECKPOINT = re.compile(r"(?:checkpoints|final)/[^/]+")
 _RECORD = "run.json"
+_TELLTALES = ("dataset.json", "bundle.json", "model.json", "probe.npz")
 
 
 @dataclasses.dataclass
@@ -84,24 +85,26 @@ def blame_bucket(path: Path, error: BaseException | None, access: Access) -> Non
     (mirror.url / _RECORD).stat()  # Some of Orbax's look-ups take any failure for "not there".
 
 
-def pull(folder: Path, *, with_checkpoints: bool = False) -> None:
+def pull(folder: Path, *, everything: bool = False) -> None:
+    """Download the run's top-level files; with `everything`, its folders and checkpoints too."""
     if (mirror := _find(folder)) is None:
         return
-    objects = mirror.url.objects()
+    objects = {name: one for name, one in mirror.url.objects().items() if not name.startswith(".")}
     with mirror.busy:
         for name, stored in objects.items():
+            folder.mkdir(exist_ok=True)
             checkpoint = _CHECKPOINT.match(name)
-            if name.startswith(".") or (
-                checkpoint and f"{checkpoint[0]}/{COMMIT_FILE}" not in objects
-            ):
+            if checkpoint and f"{checkpoint[0]}/{COMMIT_FILE}" not in objects:
                 continue
-            if checkpoint and not with_checkpoints:
-                (folder / checkpoint[0]).mkdir(parents=True, exist_ok=True)
-            elif name.endswith(".arrow"):
-                continue  # A dataset, given by mistake; its manifest is enough to say so.
-            elif not stored.matches(folder / name):
+            # A folder that is no run may hold anything; a few names are enough to refuse it.
+            is_wanted = (
+                (everything or "/" not in name) if _RECORD in objects else name in _TELLTALES
+            )
+            if is_wanted and not stored.matches(folder / name):
                 (mirror.url / name).download(folder / name, stored)
                 mirror.sent[name] = _version(folder / name)
+            elif checkpoint:
+                (folder / checkpoint[0]).mkdir(parents=True, exist_ok=True)
 
 
 def push(folder: Path) -> None:

@@ -134,7 +134,7 @@ def new_record(program: Program, identity: dict[str, Any]) -> RunRecord:
 def copy_run(source: Path, run_dir: Path) -> None:
     """Copy what `run_dir` lacks. Checkpoints come last, so a copy that is cut short is redone."""
     say(f"Copying the run {mirrors.address(source)} to {mirrors.address(run_dir)}")
-    mirrors.pull(source, with_checkpoints=True)
+    mirrors.pull(source, everything=True)
     entries = sorted(source.iterdir(), key=lambda path: path.name == CHECKPOINTS_FOLDER)
     RunRecord.read(source).write(run_dir)
     for entry in entries:
