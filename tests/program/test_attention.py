@@ -15,7 +15,8 @@ X = np.random.default_rng(0).normal(size=(8, 128, 2, 4)).astype("float32")
 
 
 def pretend(monkeypatch, platform):
-    monkeypatch.setattr(jax, "devices", lambda *_: [SimpleNamespace(platform=platform)] * 8)
+    devices = [SimpleNamespace(platform=platform, id=number) for number in range(8)]
+    monkeypatch.setattr(jax, "devices", lambda backend=None: devices)
     monkeypatch.setattr(jax, "default_backend", lambda: platform)
 
 

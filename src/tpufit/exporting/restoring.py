@@ -13,7 +13,6 @@ import jax
 import keras
 import numpy as np
 import xxhash
-from jax.sharding import SingleDeviceSharding
 
 from tpufit.data.columns import columns_from_json, unflatten, with_roles
 from tpufit.errors import TpufitError
@@ -211,7 +210,7 @@ def _read_weights(
     run_dir: Path, record: RunRecord, architecture: Architecture, device: Any
 ) -> tuple[Any, int]:
     folder = run_dir / (CHECKPOINTS_FOLDER if record.final_step is None else FINAL_FOLDER)
-    place = SingleDeviceSharding(device)
+    place = jax.device_put(0, device).sharding
     wanted = tuple(
         [jax.ShapeDtypeStruct(tuple(shape), dtype, sharding=place) for dtype, shape in group]
         for group in architecture.variables

@@ -19,6 +19,7 @@ from tpufit.program.placement import Placement
 from tpufit.program.state import State
 from tpufit.program.train_step import Logs, update
 from tpufit.runtime import keras_internals
+from tpufit.runtime.activity_losses import activity_losses_of_a_part
 
 _OWN_STEP_METHODS = ("train_step", "compute_loss_and_updates")
 _ROW_BY_ROW = ("entropy", "mean_", "hinge", "huber", "log_cosh", "poisson", "kl_div", "cosine")
@@ -46,7 +47,7 @@ def update_in_parts(
     placement: Placement,
     shardings: State,
 ) -> tuple[State, Logs]:
-    over_parts = functools.partial(_over_parts, parts, placement)
+    over_parts = functools.partial(_over_parts, model, parts, placement)
     if _is_mean_over_rows(model, state, batch):
         return _accumulate(model, state, batch, over_parts, shardings)
     with computed_by(model, functools.partial(_forward_in_parts, over_parts)):
@@ -74,7 +75,12 @@ def _is_mean_over_rows(model: keras.Model, state: State, batch: dict[str, Any]) 
 
 
 def _over_parts(
-    parts: int, placement: Placement, step: Callable[..., Any], carry: Any, batch: Any
+    model: keras.Model,
+    parts: int,
+    placement: Placement,
+    step: Callable[..., Any],
+    carry: Any,
+    batch: Any,
 ) -> tuple[Any, list[Any]]:
     """Loop `step(carry, part, share of the rows)`; its results are stacked for each part size."""
     rows = len(jax.tree.leaves(batch)[0])
@@ -92,7 +98,8 @@ def _over_parts(
         def body(carry: Any, index: jax.Array) -> Any:
             part = jax.tree.map(lambda a: jax.lax.dynamic_index_in_dim(a, index, 1, False), dealt)
             part = jax.lax.with_sharding_constraint(part, placement.by_row)
-            changed, result = step(carry, part, size / rows)
+            with activity_losses_of_a_part(model, size / rows):
+                changed, result = step(carry, part, size / rows)
             return jax.tree.map(lambda a, old: jnp.asarray(a, old.dtype), changed, carry), result
 
         return jax.lax.scan(body, carry, jnp.arange(count))

@@ -10,6 +10,10 @@ from keras.src.backend.common import global_state
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 
 
+def keras_is_before(major: int, minor: int) -> bool:
+    return tuple(map(int, keras.version().split(".")[:2])) < (major, minor)
+
+
 def all_layers(model: keras.Model) -> list[keras.Layer]:
     """The model and every layer inside it, at any depth."""
     return list(model._flatten_layers())

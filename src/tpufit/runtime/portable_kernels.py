@@ -7,6 +7,7 @@ causal mask when given none. Its own `disable_flash_attention` reaches only laye
 import contextlib
 import contextvars
 import functools
+import importlib
 import inspect
 import sys
 from collections.abc import Iterator
@@ -14,6 +15,8 @@ from typing import Any
 
 import jax
 from keras.src import backend
+
+from tpufit.runtime.keras_internals import keras_is_before
 
 # Keras 3.16 moved its operations into a package of their own.
 _OPERATIONS = getattr(backend, "ops", backend)
@@ -27,6 +30,8 @@ def install() -> None:
     _OPERATIONS.nn.dot_product_attention = _plain(_OPERATIONS.nn.dot_product_attention)
     _deny(sys.modules[_OPERATIONS.numpy.argmax.__module__], "_uses_cpu")
     _deny(sys.modules["keras.src.backend.jax.rnn"], "_is_gpu_available")
+    if keras_is_before(3, 14):  # There argmax borrows the question from Keras's test helpers.
+        _deny(importlib.import_module("keras.src.testing.test_case"), "uses_cpu")
 
 
 @contextlib.contextmanager
