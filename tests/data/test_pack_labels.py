@@ -190,6 +190,11 @@ def test_tables_can_split_one_folder(packed, beside):
     assert labels_by_id(dataset.splits["test"]) == {"300": "cat", "4000": "dog"}
 
 
+def test_a_label_table_that_names_no_file_is_not_passed_over(packed):
+    with pytest.raises(TpufitError, match=r"No row of .*labels\.csv names an example"):
+        packed(beside={"labels.csv": "id,label\nIMG_7,cat\nIMG_10,dog\n"})
+
+
 def test_class_folders_win_over_a_table_of_other_facts(packed):
     files = ["cat/a.png", "dog/b.png"]
     by_folder = {"a": "cat", "b": "dog"}

@@ -30,7 +30,7 @@ def test_seeking_finds_the_frames_that_decoding_everything_does(real_data, name)
         ("a.mkv", "libx264"),
         ("a.avi", "libx264"),
         ("a.avi", "mpeg4"),
-        ("a.webm", "libvpx"),
+        ("a.webm", "libvpx-vp9"),
         ("a.h264", "libx264"),
     ],
 )

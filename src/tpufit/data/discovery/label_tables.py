@@ -72,7 +72,7 @@ class LabelTables:
             and file.name != REPORT_FILE
         ]
         likely = [p for p in paths if _LABEL_FILE.search(p.name) or split_named(p.name)]
-        tables = []
+        tables, strangers = [], []
         for path in likely or [p for p in paths if p.parent == self._root][:3]:
             try:
                 table = self.read(path)
@@ -81,13 +81,19 @@ class LabelTables:
                     raise
                 continue
             is_training = self._split_of(table) in (None, TRAIN)
-            if (is_training and len(table.header) < 2) or self._guess_id_column(table) is None:
+            if is_training and len(table.header) < 2:
+                continue
+            if self._guess_id_column(table) is None:
+                strangers += [table] if is_training and path in likely else []
                 continue
             is_clear = names_its_label(table) or self._options.label_column
             if has_class_folders and is_training and not is_clear:
                 self._report.notes.append(f"{path.name} is not used; --labels would use it.")
                 continue
             tables.append(table)
+        if not tables and not has_class_folders:
+            for table in filter(names_its_label, strangers):
+                raise self._names_nothing(table, 0)
         chosen = []
         for split in SPLITS:
             rivals = [table for table in tables if (self._split_of(table) or TRAIN) == split]
@@ -225,10 +231,13 @@ class LabelTables:
         column = table.column(name) if name else self._guess_id_column(table)
         if column is not None and any(i.count_known(table.values(column)) for i in self._indexes):
             return column
+        raise self._names_nothing(table, column or 0)
+
+    def _names_nothing(self, table: Table, column: int) -> TpufitError:
         for row, line in zip(table.rows, table.lines, strict=True):
-            _refuse_rounded(row[column or 0], f"{table.path}, line {line:,}")
+            _refuse_rounded(row[column], f"{table.path}, line {line:,}")
         seen = f"begins with {table.rows[0]!r:.200}" if table.rows else "has no rows"
-        raise TpufitError(
+        return TpufitError(
             "bad-labels",
             f"No row of {table.path} names an example in {self._root}. The table {seen}; "
             f"the examples are {some_of([entry.name for entry in self._entries])}.",

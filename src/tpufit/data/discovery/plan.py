@@ -108,10 +108,8 @@ def _labelled(name: str, entries: list[Entry], labelling: Labelling, report: Rep
     labelled = [entry for entry in entries if entry.label]
     # A test set has no labels as a rule, and a few of its names may match by chance.
     if name != TRAIN and len(labelled) < len(entries) / 2:
-        report.notes.append(
-            f"The {name} split is packed without labels, "
-            f"which {len(labelled):,} of its {counted(entries, 'example')} have."
-        )
+        few = f": only {len(labelled):,} of its {len(entries):,} examples have one"
+        report.notes.append(f"The {name} split is packed without labels{few if labelled else ''}.")
         return [dataclasses.replace(entry, label=None) for entry in entries]
     if not labelled:
         raise TpufitError(
