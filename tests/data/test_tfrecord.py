@@ -163,7 +163,7 @@ def test_lists_of_many_lengths_are_padded_aloud(tmp_path, capsys):
 def test_the_label_can_be_named_and_must_be_where_it_is_ambiguous(tmp_path):
     source = write(tmp_path / "a.tfrecord", [example(v=[0.5, 1], fine_label=3, coarse_label=1)])
     out = tmp_path / "packed"
-    assert refusal(pack_tfrecords, source, out).code == "ambiguous-label"
+    assert refusal(pack_tfrecords, source, out).code == "ambiguous-labels"
     assert "fine_label (int)" in refusal(pack_tfrecords, source, out, label="fine").message
     assert pack_tfrecords(source, out, label="fine_label")[0]["y"] == 3
 

@@ -233,7 +233,7 @@ class DatasetWriter:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
                 raise self._no_space(f"The disk of {self._out} is full.") from error
             raise TpufitError(
-                "cannot-write",
+                "file-error",
                 f"{self._out} cannot be written: {error}.",
                 "Choose a folder that you can write to.",
             ) from error

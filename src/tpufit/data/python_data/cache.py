@@ -48,7 +48,7 @@ def _write_note(note: Path, seen: dict[str, Any]) -> None:
         write_json(note, {"format": "tpufit-cache", "version": CACHE_VERSION} | seen)
     except OSError as error:
         raise TpufitError(
-            "cannot-write",
+            "file-error",
             f"The cache {note.parent} cannot be written: {error}.",
             "Choose a folder that you can write to.",
         ) from error

@@ -100,7 +100,7 @@ def _choose_label(features: Mapping[str, Seen], given: str | None) -> str | None
             return found[0]
         if found:
             raise TpufitError(
-                "ambiguous-label",
+                "ambiguous-labels",
                 f"The label could be any of {found}.",
                 "Name it with --label-column.",
             )

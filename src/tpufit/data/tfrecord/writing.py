@@ -64,7 +64,7 @@ def write_tfrecords(dataset: Dataset, out: PathLike, *, overwrite: bool = False)
             write_description(folder, layout, shards)
     except OSError as error:
         raise TpufitError(
-            "cannot-write",
+            "file-error",
             f"{out} cannot be written: {error}.",
             "Choose a folder that you can write to, on a disk with enough space.",
         ) from error
