@@ -85,10 +85,18 @@ class _Handler(RequestHandler):
 
     do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = serve
 
-    def is_stale(self, name, generation):
+    def generation_of(self, name):
         bucket = re.search(r"/b/([^/]+)/", self.path)[1]
-        current = self.storage.objects.get(bucket, {}).get(name, {}).get("generation", "0")
-        return generation not in (None, current)
+        return self.storage.objects.get(bucket, {}).get(name, {}).get("generation", "0")
+
+    def is_stale(self, name, generation):
+        return generation not in (None, self.generation_of(name))
+
+    def end_headers(self):
+        """The service sends this with a download, and TensorStore needs it to read one twice."""
+        if self.command == "GET" and (found := re.search(r"/o/([^?]+)\?.*alt=media", self.path)):
+            self.send_header("x-goog-generation", self.generation_of(unquote(found[1])))
+        super().end_headers()
 
     def refuse(self, status, message):
         body = json.dumps({"error": {"code": status, "message": message}}).encode()
