@@ -11,7 +11,7 @@ from typing import Any
 
 from tpufit.cloud.fleet import Fleet
 from tpufit.cloud.jobs import CloudJob
-from tpufit.cloud.pools import Pools
+from tpufit.cloud.pools import Pool, Pools
 from tpufit.cloud.preflight import check_jobs, summarise
 from tpufit.cloud.records import CLOUD_FOLDER, FleetRecord, JobRecord, down_marker
 from tpufit.cloud.service import TpuService
@@ -27,7 +27,8 @@ _SECONDS_TO_RELEASE = 1800.0
 def first_requests(fleet: Fleet) -> list[dict[str, Any]]:
     """What each job would ask for, if every request were granted. Nothing is contacted."""
     slots: dict[str, bool] = {}
-    pools, places = Pools(fleet), []
+    places: list[Pool] = []
+    pools = Pools(fleet)
     while len(places) < len(fleet.jobs) and (usable := pools.open_to(slots, 0)):
         slots[str(len(places))] = usable[0].spot
         places.append(usable[0])

@@ -58,7 +58,7 @@ def _outside_imports(scripts: Iterable[Path]) -> set[str]:
 
 
 def _imports(file: Path) -> set[str]:
-    modules = set()
+    modules: set[str] = set()
     with contextlib.suppress(SyntaxError, ValueError):  # Checking the job reports these.
         for node in ast.walk(ast.parse(file.read_bytes())):
             if isinstance(node, ast.Import):
