@@ -89,7 +89,7 @@ CASES = {
         *jnp.split(x, [1, 3], axis=2),
         jnp.concatenate([x, jnp.ones_like(x)], 1),
         lax.pad(x, 2.0, [(0, 0, 0), (1, 2, 2), (-1, 1, 1)]),
-        jnp.pad(x, [(0, 0), (0, 0), (2, 2)], "reflect"),
+        jax.vmap(lambda row: jnp.pad(row, [(0, 0), (2, 2)], "reflect"))(x),
         jnp.broadcast_to(x.mean(), x.shape),
         jnp.tril(jnp.ones((x.shape[1], x.shape[1]))),
         jnp.roll(x, 1, 2),

@@ -60,3 +60,11 @@ def test_half_a_download_is_refused(real_data, tmp_path, name):
     with pytest.raises(TpufitError, match=r"half\.m.*: ") as caught:
         read_clip(path, 4)
     assert caught.value.code == "bad-file"
+
+
+def test_tags_need_not_be_utf8(tmp_path):
+    path = write_video(tmp_path / "a.mp4", 3)
+    expected, content = read_clip(path, 2), path.read_bytes()
+    assert b"VideoHandler" in content
+    path.write_bytes(content.replace(b"VideoHandler", b"Vid\xe9oHandler"))
+    assert np.array_equal(read_clip(path, 2), expected)

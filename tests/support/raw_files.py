@@ -60,9 +60,9 @@ def write_video(path, frames=20, codec="libx264", rotation=0, size=(32, 48)):
     """Frame n has the shade 10 n, and a white corner at the top left."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w") as container:
-        options = {"g": "4", "qmax": "10", "crf": "8"}
+        options = {"g": "4", "qmax": "10"} | ({} if codec == "mpeg4" else {"crf": "8"})
         stream = container.add_stream(codec, rate=10, options=options)
-        stream.height, stream.width = size
+        stream.codec_context.height, stream.codec_context.width = size
         if rotation:
             stream.set_display_rotation(rotation)
         for number in range(frames):

@@ -36,7 +36,7 @@ def assert_like_keras(tmp_path, builder, data, class_weight=None):
     longer = keras.tree.map_structure(lambda array: np.concatenate([array, array[:5]]), data)
     x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(longer)
     results = reference.evaluate(x, y, rows, 0, sample_weight, return_dict=True)
-    assert run.evaluate(longer) == pytest.approx(results, rel=1e-4)
+    assert run.evaluate(longer) == pytest.approx({k: float(v) for k, v in results.items()}, 1e-4)
     keras.tree.map_structure(
         lambda ours, theirs: np.testing.assert_allclose(ours, theirs, atol=1e-5),
         run.predict(x),

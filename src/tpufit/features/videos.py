@@ -51,8 +51,11 @@ def read_clip(path: Path, frames: int, size: Sequence[int] | None = None) -> np.
 def _open(path: Path) -> Any:
     av = import_extra("av", "video", "Reading video")
     # A playlist posing as a video must not make FFmpeg fetch anything.
-    options = {"protocol_whitelist": "file"}
-    return av.open(str(Path(path).absolute()), options=options, metadata_errors="ignore")
+    name, options = str(Path(path).absolute()), {"protocol_whitelist": "file"}
+    try:
+        return av.open(name, options=options, metadata_errors="ignore")
+    except TypeError:  # The newest PyAV has no such option, and accepts tags in any encoding.
+        return av.open(name, options=options)
 
 
 def _video_stream(container: Any, path: Path) -> Any:

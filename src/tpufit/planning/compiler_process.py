@@ -15,7 +15,7 @@ import jax
 import jax.export
 import numpy as np
 from jax.experimental import topologies
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from tpufit.files import write_json
 from tpufit.hardware.catalogue import Slice, find_slice
@@ -37,7 +37,8 @@ def absent_devices(tpu: Slice) -> list[Any]:
 
 def answer(request: dict[str, Any], step: bytes) -> Compilation:
     exported = jax.export.deserialize(bytearray(step))
-    mesh = Mesh(np.array(absent_devices(find_slice(request["tpu"]))), (request["axis"],))
+    devices = absent_devices(find_slice(request["tpu"]))
+    mesh = Mesh(np.array(devices), (request["axis"],), (AxisType.Auto,))
 
     def shardings(specs: list[Any]) -> list[Any]:
         return [s if s is None else NamedSharding(mesh, PartitionSpec(*s)) for s in specs]

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from tpufit.data.columns import Arrays, Column
 from tpufit.data.source import BatchLayout
@@ -14,6 +14,8 @@ from tpufit.program.plan import Plan
 from tpufit.program.state import State
 
 AXIS = "devices"
+# The compiler shards what lies between inputs and results. JAX's default depends on its version.
+_AXIS_TYPES = (AxisType.Auto,)
 # Splitting a smaller variable saves less than gathering it costs.
 _SMALLEST_SPLIT_SIZE = 1 << 14
 
@@ -23,9 +25,9 @@ class Placement:
 
     def __init__(self, devices: Sequence[Any] | int) -> None:
         self.mesh: Any = (
-            AbstractMesh((devices,), (AXIS,))
+            AbstractMesh((devices,), (AXIS,), _AXIS_TYPES)
             if isinstance(devices, int)
-            else Mesh(np.array(devices), (AXIS,))
+            else Mesh(np.array(devices), (AXIS,), _AXIS_TYPES)
         )
         self.replicated = NamedSharding(self.mesh, PartitionSpec())
         self.by_row = NamedSharding(self.mesh, PartitionSpec(AXIS))

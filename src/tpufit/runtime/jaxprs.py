@@ -37,6 +37,15 @@ def read_by(equation: Any) -> list[Any]:
     return [value for value in equation.invars if not isinstance(value, core.Literal)]
 
 
+def scan_operand_counts(equation: Any) -> tuple[int, int]:
+    """How many operands of a scan are constants, and how many are carried."""
+    parameters = equation.params
+    if "num_consts" in parameters:
+        return parameters["num_consts"], parameters["num_carry"]
+    constants, carried, _ = parameters["ft_in"].unpack()  # Newer JAX keeps them as a tree.
+    return len(constants), len(carried)
+
+
 def run_part(jaxpr: Any, part: slice, inputs: list[Any], outputs: list[Any], values: Any) -> Any:
     """Evaluate some equations of `jaxpr`, given the `values` of `inputs`, for `outputs`."""
     cut = jaxpr.replace(constvars=inputs, invars=[], outvars=outputs, eqns=jaxpr.eqns[part])

@@ -15,6 +15,7 @@ from tpufit.exporting.to_onnx.graph import (
     working_dtype,
 )
 from tpufit.exporting.to_onnx.translation import Equation, rule, translate
+from tpufit.runtime.jaxprs import scan_operand_counts
 
 _STEP = jax.ShapeDtypeStruct((), "int64")
 _GO_ON = jax.ShapeDtypeStruct((), "bool")
@@ -23,7 +24,7 @@ _GO_ON = jax.ShapeDtypeStruct((), "bool")
 @rule("scan", takes_bool=True)
 def _scan(graph: Graph, equation: Equation, *tensors: str) -> list[str]:
     parameters = equation.params
-    body, fixed, carried = parameters["jaxpr"], parameters["num_consts"], parameters["num_carry"]
+    body, (fixed, carried) = parameters["jaxpr"], scan_operand_counts(equation)
     backwards = [0] if parameters["reverse"] else []
     sequences = [graph.flip(tensor, backwards) for tensor in tensors[fixed + carried :]]
 
