@@ -69,7 +69,7 @@ def questions(data, work):
     seen.write_text(json.dumps({"data": [a for n, a in enumerate(articles) if n % 5]}))
     unseen.write_text(json.dumps({"data": articles[::5]}))
     dataset = packed(seen, work / "packed", length=192)
-    job = recipe_for(dataset, epochs=2, batch_size=16, learning_rate=1.5e-4)
+    job = recipe_for(dataset, epochs=1, batch_size=8, learning_rate=1.5e-4)
 
     def f1(predict):
         scores = answer_file(

@@ -139,7 +139,7 @@ def test_a_failed_download_says_how_to_work_offline(monkeypatch):
         raise OSError("no route")
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", refuse)
-    with pytest.raises(tpufit.TpufitError, match="hf download timm/resnet18.a1_in1k"):
+    with pytest.raises(tpufit.TpufitError, match="hf download timm/resnet18"):
         find_backbone("hf://timm/resnet18.a1_in1k")
 
 

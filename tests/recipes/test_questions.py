@@ -197,6 +197,13 @@ def test_flat_lines_and_a_lone_surrogate(tmp_path, spec):
     assert len(cut_windows(spec, question.text, question.context).ids) == 1
 
 
+def test_records_in_one_array(tmp_path, spec):
+    path = tmp_path / "nq.json"
+    path.write_text(json.dumps([page(1), page(2, ("3", "11"))], indent=1), "utf-16")
+    first, second = kind.find(spec, path)
+    assert (first.id, second.id, second.raw.annotations[0].long) == ("1", "2", (3, 11))
+
+
 def test_lines_are_streamed_and_a_bad_one_is_named(tmp_path):
     path = lines(tmp_path / "nq.jsonl", page(1), page(2))
     path.write_bytes(path.read_bytes()[:-40])

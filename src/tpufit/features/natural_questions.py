@@ -90,7 +90,7 @@ def read_annotation(label: dict[str, Any], page: Page) -> Annotation:
     if yes_no not in ("NONE", "YES", "NO"):
         raise ValueError(f"yes_no_answer is {yes_no!r}")
     return Annotation(
-        long=page.words_of(long) if long["start_token"] >= 0 else None,
+        long=page.words_of(long) if int(long["start_token"]) >= 0 else None,
         short=tuple(page.words_of(span) for span in label.get("short_answers", ())),
         yes_no=None if yes_no == "NONE" else yes_no,
     )

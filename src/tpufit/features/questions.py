@@ -84,13 +84,16 @@ def read_questions(path: Path) -> Iterator[Question]:
         yield from _parse(_squad_questions, path.read_bytes(), str(path))
         return
     convert = _natural_question if layout == "natural_questions" else _squad_line
+    if _is_array(path):
+        yield from _parse(lambda records: [*map(convert, records)], path.read_bytes(), str(path))
+        return
     for line, content in _lines(path):
         yield _parse(convert, content, f"{path}, line {line.number}")
 
 
 def locate_questions(path: Path) -> Iterator[tuple[str, Question | Line]]:
     """Each question's id, with the question itself or, for Natural Questions, its place."""
-    if _require_layout(path) != "natural_questions":
+    if _require_layout(path) != "natural_questions" or _is_array(path):
         yield from ((question.id, question) for question in read_questions(path))
         return
     for line, content in _lines(path):
@@ -105,6 +108,12 @@ def _require_layout(path: Path) -> Layout:
         raise TpufitError("bad-file", f"{path} is compressed.", "Unpack it first.")
     seen = "holds no questions" if path.is_file() else "is not a file"
     raise TpufitError("bad-file", f"{path} {seen}.", _FORMATS)
+
+
+def _is_array(path: Path) -> bool:
+    """Whether the records are in one JSON array, and not one to a line."""
+    with path.open("rb") as file:
+        return file.read(256).lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith(b"[")
 
 
 def _lines(path: Path) -> Iterator[tuple[Line, bytes]]:

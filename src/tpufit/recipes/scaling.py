@@ -95,6 +95,6 @@ def as_rgb(images: Any, scale: dict[str, list[float]] | None) -> Any:
     kernel = np.zeros((channels, 3))
     kernel[shares % channels, shares % 3] = 1
     mix = layers.Dense(3, use_bias=False, dtype="float32")
-    mixed = mix(images)
+    mix.build(images.shape)
     mix.set_weights([kernel / kernel.sum(axis=0)])
-    return mixed
+    return mix(images)

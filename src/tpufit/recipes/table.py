@@ -2,6 +2,7 @@
 
 import math
 from typing import Unpack
+from urllib.parse import unquote
 
 import keras
 from keras import layers
@@ -33,8 +34,9 @@ def table(
     widths = {name: math.prod(column.shape) for name, column in columns.items()}
     scales = {name: standard_scale(sample_values(dataset, widths[name], name)) for name in columns}
 
-    def network() -> keras.Model:
-        inputs = {name: keras.Input(column.shape) for name, column in columns.items()}
+    def network(context: "tpufit.BuildContext") -> keras.Model:
+        # Keras wants each input of a dict to be named after its key.
+        inputs = {n: keras.Input(c.shape, name=_key(n)) for n, c in columns.items()}
         parts = [
             layers.Rescaling(**scales[name], dtype="float32")(
                 layers.Reshape((widths[name],), dtype="float32")(inputs[name])
@@ -46,4 +48,8 @@ def table(
             x = layers.Dense(256, "relu")(x)
         return keras.Model(unflatten(inputs, "x"), task.head(x))
 
-    return baseline_job(lambda _: network(), task, dataset, training, epochs=20, learning_rate=1e-3)
+    return baseline_job(network, task, dataset, training, epochs=20, learning_rate=1e-3)
+
+
+def _key(column: str) -> str:
+    return unquote(column.removeprefix("x/")).replace("/", "_")

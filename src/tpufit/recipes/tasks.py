@@ -13,6 +13,7 @@ from tpufit.recipes.metrics import MacroF1, RocAuc
 from tpufit.recipes.scaling import rounded
 
 _FEWEST_SPARSE_CLASSES = 32
+_HIGHEST_HEAD_RATE = 3e-3
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,8 @@ class Task:
         x, initializer = features, "glorot_uniform"
         if fine_tuning_rate is not None:
             x = layers.LayerNormalization(center=False, scale=False)(x)
-            x = layers.Rescaling(rounded(max(1.0, 1 / (x.shape[-1] * fine_tuning_rate))))(x)
+            head_rate = min(1 / x.shape[-1], _HIGHEST_HEAD_RATE)
+            x = layers.Rescaling(rounded(max(1.0, head_rate / fine_tuning_rate)))(x)
             initializer = "zeros"
         activation = {"classes": "softmax", "multilabel": "sigmoid"}.get(self.kind)
         if activation:

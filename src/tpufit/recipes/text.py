@@ -1,5 +1,6 @@
 """Text classification on a BERT, DistilBERT or MiniLM encoder."""
 
+from pathlib import Path
 from typing import Any, Unpack
 
 import keras
@@ -56,7 +57,7 @@ def matching_encoder(
     name = (backbone or spec["tokenizer"]).removesuffix("/tokenizer.json")
     encoder, packed = Encoder(name), load_tokenizer(spec)
     matches = packed.get_vocab_size() <= encoder.words
-    if matches and weights is None and name != spec["tokenizer"]:
+    if matches and weights is None and name != spec["tokenizer"] and _has_tokenizer(name):
         own = load_tokenizer(tokenizer_fields(name.removeprefix("hf://")))
         matches = own.get_vocab() == packed.get_vocab()
         matches &= own.encode(_PROBE).ids == packed.encode(_PROBE).ids
@@ -67,3 +68,11 @@ def matching_encoder(
             f"Pack again with --tokenizer {name.removeprefix('hf://')}.",
         )
     return encoder, weights is None
+
+
+def _has_tokenizer(name: str) -> bool:
+    """A folder may hold the weights alone, and then only the size of its vocabulary is known."""
+    folder = Path(name)
+    return not folder.is_dir() or any(
+        (folder / f).exists() for f in ("tokenizer.json", "vocab.txt")
+    )

@@ -16,12 +16,14 @@ _LARGEST_GRID = 32
 def voxel_features(volume: Any) -> Any:
     """One vector for each standardised volume of `[batch, depth, height, width, channels]`."""
     x = _cubes_to_channels(volume)
-    width = 64 if max(x.shape[1:4]) > _LARGEST_GRID // 2 else 32
-    x = layers.ReLU()(_convolve(x, width))
+    is_large = max(x.shape[1:4]) > _LARGEST_GRID // 2
+    x = layers.ReLU()(_convolve(x, 64 if is_large else 32))
     while max(x.shape[1:4]) > 4:
-        width = min(2 * width, 256)
-        x = layers.ReLU()(_convolve(x, width, [2 if side > 4 else 1 for side in x.shape[1:4]]))
-        x = layers.ReLU()(layers.Add()([x, _convolve(x, width)]))
+        # Pooled, because a CPU is very slow at the gradient of a strided 3D convolution.
+        x = layers.MaxPooling3D([2 if side > 4 else 1 for side in x.shape[1:4]], padding="same")(x)
+        x = layers.ReLU()(_convolve(x, min(2 * x.shape[-1], 256)))
+        if is_large:
+            x = layers.ReLU()(layers.Add()([x, _convolve(x, x.shape[-1])]))
     # The maximum keeps a small finding that the mean would dilute.
     return layers.Concatenate()(
         [layers.GlobalAveragePooling3D()(x), layers.GlobalMaxPooling3D()(x)]
@@ -41,6 +43,6 @@ def _cubes_to_channels(volume: Any) -> Any:
     )
 
 
-def _convolve(x: Any, filters: int, strides: int | list[int] = 1) -> Any:
-    x = layers.Conv3D(filters, 3, strides, padding="same", use_bias=False)(x)
+def _convolve(x: Any, filters: int) -> Any:
+    x = layers.Conv3D(filters, 3, padding="same", use_bias=False)(x)
     return layers.BatchNormalization(momentum=0.8)(x)
