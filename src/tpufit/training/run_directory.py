@@ -36,6 +36,8 @@ _OTHER_MANIFESTS = ("dataset.json", "bundle.json")
 @contextlib.contextmanager
 def claimed(path: PathLike) -> Iterator[Path]:
     """The run's local folder, held against a second trainer for as long as this process lives."""
+    # CPU hosts give up on their first exchange after 30 s, and a bucket's lease can take longer.
+    from_every_host(0)
     with mirrors.mirrored(path) as run_dir, contextlib.ExitStack() as stack:
         lock = mirrors.claim if mirrors.is_mirror(run_dir) else _lock
         is_taken = is_first_host() and not lock(run_dir, stack)
