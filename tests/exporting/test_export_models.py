@@ -17,6 +17,7 @@ from support.models import classifier, noisy_classifier, table
 
 import tpufit
 from tpufit.inference.bundle import Bundle, Head
+from tpufit.training.model_record import builders
 
 RNG = np.random.default_rng(0)
 
@@ -81,8 +82,9 @@ def test_several_inputs_and_outputs_with_normalization_and_a_shared_layer(tmp_pa
         return model
 
     run = train(tmp_path, build, (x, y))
+    builders.clear()  # As in a new process. Keras cannot rebuild this model from its config.
     bundle = tpufit.export(run, tmp_path / "bundle", onnx=True)
-    assert_predicts(bundle, x, tuple(run.predict(x)), ("onnx", "jax", "keras"))
+    assert_predicts(bundle, x, tuple(run.predict(x)))
     assert list(bundle.heads.values()) == [Head("regression"), Head("classes", logits=True)]
 
 

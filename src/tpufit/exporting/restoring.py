@@ -28,7 +28,6 @@ from tpufit.training.model_record import (
     SNAPSHOT_FILE,
     Architecture,
     builders,
-    config_entries,
     snapshot_versions,
 )
 
@@ -86,7 +85,7 @@ def in_float32(config: Any) -> Any:
 
 def custom_objects(config: Any, model: keras.Model | None = None) -> dict[str, Any]:
     """The classes and functions that `config` may name: those of `model`, or of this process."""
-    entries = list(config_entries(config))
+    entries = list(_config_entries(config))
     for module in {str(entry.get("module")) for entry in entries}:
         if module.startswith("tpufit."):
             importlib.import_module(module)
@@ -102,6 +101,20 @@ def custom_objects(config: Any, model: keras.Model | None = None) -> dict[str, A
         for name in names
         if isinstance(name, str) and (bare := name.rpartition(">")[2]) in by_name
     }
+
+
+def _config_entries(config: Any) -> Iterator[dict[str, Any]]:
+    """Every object that a Keras config describes, at any depth."""
+    if isinstance(config, dict) and "class_name" in config:
+        yield config
+    if isinstance(config, dict | list):
+        for value in config.values() if isinstance(config, dict) else config:
+            yield from _config_entries(value)
+
+
+def _is_own_code(entry: dict[str, Any]) -> bool:
+    package = str(entry.get("module", "keras")).partition(".")[0]
+    return package != "keras" or entry["class_name"] == "__lambda__"
 
 
 def _defined_layers() -> list[type]:
@@ -130,7 +143,10 @@ def _rebuild(
     if architecture.snapshot is not None:
         ways[SNAPSHOT_FILE] = lambda: _from_snapshot(run_dir, architecture)
     if architecture.config is not None:
-        ways["its Keras config"] = lambda: _from_config(architecture.config)
+        from_config = {"its Keras config": lambda: _from_config(architecture.config)}
+        # A user's own get_config may leave out a setting, and the snapshot cannot.
+        is_stock = not any(map(_is_own_code, _config_entries(architecture.config)))
+        ways = from_config | ways if is_stock else ways | from_config
     if record.id in builders:
         ways["its builder"] = lambda: _from_builder(builders[record.id], record)
     reasons = []

@@ -7,7 +7,7 @@ import json
 import sys
 import weakref
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -79,10 +79,10 @@ def write_architecture(run_dir: Path, model: keras.Model) -> None:
     config = snapshot = None
     with contextlib.suppress(Exception):
         config = json.loads(json.dumps(inference_config(model)))
+    # For stock layers too: a config cannot express one that a nested model shares, for example.
     content = None
-    if config is None or any(map(_is_own_code, config_entries(config))):
-        with contextlib.suppress(Exception):
-            content = write_snapshot(model)
+    with contextlib.suppress(Exception):
+        content = write_snapshot(model)
     if content is not None:
         write_atomically(run_dir / SNAPSHOT_FILE, content)
         snapshot = {"xxh3": xxhash.xxh3_64_hexdigest(content), **snapshot_versions()}
@@ -100,20 +100,6 @@ def read_architecture(run_dir: Path) -> Architecture:
         return Architecture(*(entries[name] for name in Architecture._fields))
     except KeyError as error:
         raise damaged("run", path, f"it has no entry {error}") from error
-
-
-def config_entries(config: Any) -> Iterator[dict[str, Any]]:
-    """Every object that a Keras config describes, at any depth."""
-    if isinstance(config, dict) and "class_name" in config:
-        yield config
-    if isinstance(config, dict | list):
-        for value in config.values() if isinstance(config, dict) else config:
-            yield from config_entries(value)
-
-
-def _is_own_code(entry: dict[str, Any]) -> bool:
-    package = str(entry.get("module", "keras")).partition(".")[0]
-    return package != "keras" or entry["class_name"] == "__lambda__"
 
 
 def _describe_losses(model: keras.Model) -> dict[str, tuple[str, bool]]:
