@@ -37,8 +37,9 @@ def write_source(path, count):
 
 def pack_and_feed(folder, count):
     x = np.memmap(folder / "source", np.uint16, "r", shape=(count, 128, 128, 128))
-    started = time.perf_counter()
-    dataset = tpufit.pack((x, np.arange(count)), folder / f"packed-{count}")
+    pack = tpufit.pack  # Imports it before the clock starts.
+    started, cpu_before = time.perf_counter(), time.process_time()
+    dataset = pack((x, np.arange(count)), folder / f"packed-{count}")
     packed, seen = time.perf_counter(), set()
     batches = dataset.batches(10, seed=0)
     for _ in range(count // 10):
@@ -46,7 +47,8 @@ def pack_and_feed(folder, count):
         assert np.array_equal(batch["x"][:, -1, -1, -1] - batch["y"], [x[0, -1, -1, -1]] * 10)
         seen.update(batch["y"].tolist())
     assert len(seen) == count
-    print(json.dumps({"pack": packed - started, "epoch": time.perf_counter() - packed}))
+    epoch, cpu = time.perf_counter() - packed, time.process_time() - cpu_before
+    print(json.dumps({"pack": packed - started, "epoch": epoch, "cpu": cpu}))
 
 
 def measure(folder, count):
@@ -60,10 +62,10 @@ def measure(folder, count):
     seconds = json.loads(child.communicate()[0])
     print(
         f"{count:,} volumes: pack {seconds['pack']:.1f} s, first epoch {seconds['epoch']:.2f} s, "
-        f"peak anonymous memory {peak / 1e6:,.0f} MB",
+        f"{seconds['cpu']:.1f} CPU s, peak anonymous memory {peak / 1e6:,.0f} MB",
         flush=True,
     )
-    return sum(seconds.values()), peak
+    return seconds["pack"] + seconds["epoch"], peak
 
 
 def main():

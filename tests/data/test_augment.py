@@ -177,7 +177,8 @@ def test_an_example_gets_other_numbers_in_each_pass():
         (lambda example, rng: {"z": 1} if example["y"] else {}, "example 0 was"),
         (RandomFlip(keys="image"), r"needs \['image'\]"),
         (RandomFlip(keys=("x", "y")), "to share"),
-        (RandomFlip("depth"), "no depth"),
+        (RandomFlip("depth"), "at least 3 axes"),
+        (RandomCrop((2, 2, 2)), "at least 3 axes"),
     ],
 )
 def test_a_bad_augmentation_is_explained(augment, message):

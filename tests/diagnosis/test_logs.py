@@ -99,6 +99,9 @@ FAILURES = {
         "at 0x7f> triggered tf.function retracing.",
         "pt-xla-profiler: CompileTime too frequent: 21 counts during 11 steps",
     ],
+    "augmentation-in-model": [
+        "Running on TPU grpc://10.0.0.2:8470\n│ random_zoom (RandomZoom) │ (None, 224, 224, 3) │"
+    ],
     "input-bound": ["Your program is HIGHLY input-bound because 91.2% of the total step time"],
     "first-step-compile": ["[Compiling module jit_train_step] Very slow compile? If you want to"],
     "unsupported-op": [
@@ -137,6 +140,8 @@ HEALTHY = [
     "Allocation of 188160000 exceeds 10% of free system memory.",
     "Your program is NOT input-bound because only 0.4% of the total step time is waiting",
     "OSError: [Errno 122] Disk quota exceeded",
+    "OSError: cannot remove output/: Device or resource busy",
+    "Layer (type)  Output Shape\n random_zoom (RandomZoom)  (None, 224, 224, 3)",
     "OSError: [Errno 98] Address already in use",
     "Step 800: checking TPU quota in zone us-east1-d: 4 of 8 used",
     "worker in zone us-east1-d exited with code 8",

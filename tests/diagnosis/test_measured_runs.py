@@ -137,6 +137,14 @@ def test_a_known_error_is_explained_and_kept(tmp_path):
     assert examine_run(tmp_path).verdict == "out-of-memory"
 
 
+def test_a_known_error_inside_one_of_tpufits_own_is_explained_too():
+    with pytest.raises(tpufit.TpufitError) as caught, meter.Meter():
+        cause = ValueError("Please provide a TPU Name to connect to.")
+        raise tpufit.TpufitError("bad-data", "The generator failed.", "Fix it.") from cause
+    assert str(caught.value).startswith("The generator failed.\nFix it.")
+    assert "(legacy-tpu-setup)" in str(caught.value)
+
+
 def test_training_outlives_damaged_and_unwritable_timings(tmp_path, monkeypatch, capsys):
     def refuse(*arguments):
         raise OSError("no room")
@@ -219,3 +227,11 @@ def test_the_callback_names_the_shapes_that_recompile(capsys):
     batches = ((np.ones((8, n, 2), "float32"), np.ones((8, 1), "float32")) for n in range(3, 9))
     assert "recompiling" in stock_fit(model, batches, steps_per_epoch=6)
     assert "float32[8, 5, 2]" in capsys.readouterr().err
+
+
+def test_the_callback_does_no_harm_in_a_job(tmp_path):
+    doctor = tpufit.Doctor()
+    assert tpufit.fit(
+        tpufit.Job(model=classifier, data=table(), callbacks=[doctor]), tmp_path
+    ).finished
+    assert doctor.findings == []

@@ -83,6 +83,7 @@ def test_sound_code_raises_no_alarm(cell):
         "class Net(tf.keras.Model):\n    pass\nmodel = Net()",
         "model = TFBertModel.from_pretrained('bert')",
         "%time model = build()",
+        "model = NETS[size](include_top=False)",
     ],
 )
 def test_a_model_outside_the_scope_is_found(cell):
@@ -105,6 +106,8 @@ def test_a_finding_gives_cell_line_and_the_replacement():
     assert "Cell 3, line 3: model = build()" in finding.message
     assert "Job(model=build, data=(images, labels), batch_size=64, epochs=EPOCHS)" in finding.fix
     compile(finding.fix.partition("\n")[2], "fix", "exec")
+    sized = "def make(width):\n    return Stack([layers.Dense(width)])\nmodel = make(8)"
+    assert "Job(model=lambda: make(8), " in findings(STRATEGY, sized, FIT)[0].fix
 
 
 @pytest.mark.parametrize(

@@ -70,6 +70,12 @@ def test_a_slow_step_or_a_tiny_one_is_not_input_bound():
     assert problems(session(step=0.0002, source=0.0008, steps=100_000)) == []
 
 
+def test_one_stall_is_not_a_slow_source():
+    stalled = {"step": 0.002, "totals": {"steps": 9.2, "input_wait": 9, "source": 9.1}}
+    assert problems(session(slowest_batch=9, **stalled)) == []
+    assert problems(session(slowest_batch=1, **stalled)) == ["input-bound"]
+
+
 def test_decoding_is_told_from_waiting():
     assert "computing" in judge(session(source=1, totals={"cpu": 190}))[0].message
     assert "on a disk" in judge(session(source=1, totals={"cpu": 5}))[0].message

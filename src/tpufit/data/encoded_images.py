@@ -40,7 +40,7 @@ class EncodedImage(NamedTuple):
                 return simplejpeg.decode_jpeg(self.content, "RGB")
             except ValueError:  # Pillow accepts some flaws and samplings that TurboJPEG does not.
                 pass
-        return np.require(decode_image(self.content, size), requirements="CW")
+        return np.require(decode_image(self.content, size), requirements=["C", "W"])
 
     def crop(self, box: Box, at_least: tuple[int, int]) -> np.ndarray:
         """The pixels in `box`, at a lower resolution where that still gives `at_least`.

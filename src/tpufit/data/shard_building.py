@@ -182,7 +182,7 @@ class ShardBuilder:
             arrays.append(self._ids.as_type(pa.large_string()))
             fields.append(pa.field("id", pa.large_string(), nullable=False))
         path, schema = folder / "shard.partial", pa.schema(fields)
-        with path.open("wb") as file, pa.ipc.new_file(file, schema) as writer:
+        with path.open("wb") as sink, pa.ipc.new_file(sink, schema) as writer:
             writer.write_batch(pa.record_batch(arrays, schema=schema))
         ids = _note_positions(path, layouts)
         with path.open("rb") as file:

@@ -56,7 +56,7 @@ def take_census(name: str, dataset: Dataset) -> Census:
                 digests[index] = digest.intdigest()
                 shapes.update([tuple(example[column].shape) for column in inputs[:1]])
                 for column in floats:
-                    if not np.isfinite(example[column]).all():  # type: ignore[arg-type]
+                    if not np.isfinite(example[column]).all():
                         not_finite[column].append(index)
             progress.advance(len(indices))
     return Census(name, dataset, digests, _labels(dataset), shapes, dict(not_finite))

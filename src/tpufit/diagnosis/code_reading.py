@@ -75,6 +75,7 @@ class Reading(Walk):
         self.tpu_requests: list[tuple[str, Place]] = []
         self.trainings: list[Training] = []
         self._is_distributed = False
+        self._calls_by_place: dict[tuple[Place, ast.AST], ast.Call] = {}
         top_level = self.names
         for cell in code.cells:
             self.cell = cell.number
@@ -95,6 +96,7 @@ class Reading(Walk):
             return self._instance(callee, place, arguments, named)
         if owner and owner.function is None and owner.fields and _takes_self(callee.function):
             arguments.insert(0, owner)
+        self._calls_by_place[place, callee.function.node] = node
         return self._user_call(callee.function, place, arguments, named)
 
     def _user_call(
@@ -108,7 +110,7 @@ class Reading(Walk):
         if _yields(function.node):
             is_scope = any(last_name(node) == "scope" for node in ast.walk(function.node))
             size = local.maps[0].get("batch_size")
-            batching = size and Batching(size.constant, place)
+            batching = Batching(size.constant, place) if size else None
             return Value(generators=(place,), batching=batching, is_scope=is_scope)
         return result
 
@@ -125,7 +127,7 @@ class Reading(Walk):
             instance = Value(fields={**class_.fields, **named})
         instance = combine(instance.fields.values(), fields=instance.fields, is_scope=False)
         if bases & {"Sequence", "PyDataset"}:
-            batching = size and Batching(size.constant, place)
+            batching = Batching(size.constant, place) if size else None
             return dataclasses.replace(instance, generators=(place,), batching=batching)
         if bases & {"Model", "Sequential"}:
             return dataclasses.replace(instance, builds=(*instance.builds, self._build(place)))
@@ -143,7 +145,11 @@ class Reading(Walk):
 
     def _build(self, place: Place) -> Build:
         builder, entry = self.stack[-1] if self.stack else (None, place)
-        name = getattr(builder and builder.node, "name", None)
+        name = None
+        if builder and (call := self._calls_by_place.get((entry, builder.node))):
+            # A builder that takes arguments would be handed tpufit's context instead.
+            takes_arguments = any(isinstance(node, ast.arg) for node in ast.walk(builder.node))
+            name = f"lambda: {ast.unparse(call)}" if takes_arguments else ast.unparse(call.func)
         self.builds.append(Build(place, entry, name, self._is_distributed or self.open_scopes > 0))
         return self.builds[-1]
 

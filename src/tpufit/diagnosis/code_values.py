@@ -123,6 +123,8 @@ def either(first: Value, second: Value) -> Value:
 
 
 def creates_model(path: str, call: ast.Call) -> bool:
+    if any(keyword.arg == "include_top" for keyword in call.keywords):
+        return True  # A Keras application, perhaps picked from a list.
     if not _MODEL_CALL.search(path) or path.startswith(("torch", "nn.", "flax", "tpufit")):
         return False
     listed = call.args[0] if call.args else None
@@ -147,7 +149,8 @@ def calculate(operator: ast.AST, left: Any, right: Any) -> Any:
         return (left == right) == isinstance(operator, ast.Eq | ast.Is)
     if type(left) is not int or type(right) is not int or max(abs(left), abs(right)) > 1 << 32:
         return UNKNOWN
-    results = {ast.Add: left + right, ast.Sub: left - right, ast.Mult: left * right}
+    results: dict[type, int] = {ast.Add: left + right, ast.Sub: left - right}
+    results[ast.Mult] = left * right
     if right:
         results[ast.FloorDiv] = left // right
-    return results.get(type(operator), UNKNOWN)  # type: ignore[call-overload]
+    return results.get(type(operator), UNKNOWN)

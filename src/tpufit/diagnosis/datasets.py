@@ -86,7 +86,7 @@ def _class_counts(part: Census) -> dict[str, int]:
 
 def _listed(counts: dict[str, int]) -> str:
     if len(counts) <= _CLASSES_SHOWN:
-        return ", ".join(f"{name} {count:,}" for name, count in counts.items())
+        return "; ".join(f"{name}: {count:,}" for name, count in counts.items())
     fewest, *_, most = sorted(counts, key=counts.__getitem__)
     return f"{len(counts):,}, from {counts[fewest]:,} ({fewest}) to {counts[most]:,} ({most})"
 
@@ -157,7 +157,7 @@ def _loader_speed(dataset: Dataset) -> float:
     source: Any = dataset
     if any(column.is_ragged for column in dataset.columns.values()):
         if (dataset.features or {}).get("kind") != "image":
-            return _rate(len(dataset[index % len(dataset)]) and 1 for index in itertools.count())
+            return _rate(1 for _ in map(dataset.__getitem__, itertools.cycle(range(len(dataset)))))
         source = dataset.resized(224)
     row_bytes = sum(column.nbytes for column in source.columns.values())
     rows = min(128, max(2, _LOADED_BATCH_BYTES // max(row_bytes, 1)))

@@ -2,6 +2,7 @@
 
 import bisect
 import codecs
+import collections
 import html
 import itertools
 import json
@@ -19,6 +20,8 @@ _PLAIN_PUNCTUATION = str.maketrans("\u2018\u2019\u201c\u201d\u2010\u2013\u2212",
 _FRAME_ARROW = re.compile(r"\s*(?:-+>|❱) *\d+(?: |$)")
 _FRAME_SOURCE = re.compile(r"\s*\d+(?: |$)")
 _QUOTE_LENGTH = 240
+_MOST_ALIKE = 500
+_NO_DIGITS = str.maketrans("", "", "0123456789")
 
 
 class Hit(NamedTuple):
@@ -55,7 +58,9 @@ class LogText:
     """
 
     def __init__(self, text: str) -> None:
-        numbered = _without_source(list(_clean_lines(text)))
+        cleaned = list(_clean_lines(text))
+        self.length = len({number for number, _ in cleaned})
+        numbered = _thinned(_without_source(cleaned))
         self._numbers = [number for number, _ in numbered]
         self.lines = [line for _, line in numbered]
         squeezed = ["".join(line.lower().split()) for line in self.lines]
@@ -130,6 +135,18 @@ def _from_json(line: str) -> str:
 def _unescape(match: re.Match[str]) -> str:
     code = match[1]
     return chr(int(code[1:], 16)) if code[0] == "u" else _ESCAPED.get(code, code)
+
+
+def _thinned(lines: list[tuple[int, str]]) -> list[tuple[int, str]]:
+    """A long log is mostly a few lines with changing numbers; the first of each kind will do."""
+    seen: collections.Counter[str] = collections.Counter()
+    kept = []
+    for number, line in lines:
+        kind = line.translate(_NO_DIGITS)
+        seen[kind] += 1
+        if seen[kind] <= _MOST_ALIKE:
+            kept.append((number, line))
+    return kept
 
 
 def _without_source(lines: list[tuple[int, str]]) -> list[tuple[int, str]]:

@@ -19,6 +19,7 @@ class Wording(NamedTuple):
 
 
 _Q = "['\"`]?"
+_TPU = "tpu(?<!outpu)"  # Not the one in "output".
 _DEVICE = r"/dev/(?:accel|vfio/)\d+"
 _DEVICES = "(?:tpu|xla|jax|local|available|mesh)?(?:replica|device|core|shard)"
 _RETIRED_VARIABLE = "(?:colab_tpu_addr|tpu_name|xrt_tpu_config)"
@@ -37,7 +38,7 @@ WORDINGS = (
             _DEVICE + r".{0,80}(?:busy|in use|operation not permitted|cannot be opened)",
             r"(?:couldn'?t|could not|cannot|can'?t|failed to|unable to) open "
             rf"(?:the)?(?:tpu)?(?:device|iommu group)?:?{_Q}{_DEVICE}(?!.{{0,30}}no such file)",
-            r"tpu.{0,80}device or resource busy",
+            _TPU + r".{0,80}device or resource busy",
             r"device or resource busy.{0,20}" + _DEVICE,
         ),
     ),
@@ -134,7 +135,7 @@ WORDINGS = (
         (
             r"google tpu may be present",
             r"no (?:gpu/tpu|tpu/gpu|tpu) (?:devices?)? found\W{0,3}falling back to cpu",
-            r"tpu.{0,120}falling back to (?:the)? cpu",
+            _TPU + r".{0,120}falling back to (?:the)? cpu",
             r"defaulting to pjrt_device=cpu",
             r"runtimeerror:.{0,60}backend\W?tpu.{0,80}failed to open.{0,200}libtpu",
             r"chip\(s\), but jax runs on cpu",
@@ -168,6 +169,7 @@ WORDINGS = (
             r"exceeds (?:the)? available hbm",
             r"(?:compiletime\w*oom|runtime(?:buffer|program)allocationfailure)",
             r"error allocating device buffer",
+            r"unlikely to have enough memory",
             r"attempting to (?:allocate|reserve) \d.{0,60}that was not possible",
             r"allocation \(size=\d+\) would exceed memory",
             r"failed to allocate request for.{0,60}on device",
@@ -222,7 +224,7 @@ WORDINGS = (
             r"no ffi handler registered for.{0,100}platform tpu",
             r"mosaic failed to compile tpu kernel",
             r"unimplemented primitive in pallas tpu lowering",
-            r"rewriting is not implemented.{0,10}|to not contain x64 element types",
+            r"to not contain x64 element types",
             r"must be a compile-time constant",
             r"dynamic (?:dimension|shape).{0,80}(?:is|are) not (?:supported|implemented)",
             r"nonconcretebooleanindexerror",
@@ -255,8 +257,8 @@ WORDINGS = (
             r"quota limit.{0,160}(?:exceeded|exhausted|reached)",
             r"quota\W?[\w/.-]{0,80}(?:tpu|gpu|cpus|in_use_addresses|ssd_total)[\w-]*\W?exceeded",
             r"quota metrics exceed quota limits",
-            r"quota exceeded for.{0,160}tpu",
-            r"google\.rpc\.quotafailure.{0,400}tpu",
+            r"quota exceeded for.{0,160}" + _TPU,
+            r"google\.rpc\.quotafailure.{0,400}" + _TPU,
             r"(?:code|reason)\W{1,4}quota_?exceeded",
             r"(?:exceeded|reached|exhausted|insufficient).{0,30}tpu.{0,12}quota",
             r"tpu quota.{0,30}(?:exceeded|reached|exhausted)",
@@ -278,9 +280,8 @@ WORDINGS = (
         "recompiling",
         "The same function is compiled again and again, most often for a new input shape.",
         (
-            r"train\w*.{0,120}triggered tf\.function retracing",
-            r"(?<!\d)(?:[7-9]|\d{2,}) out of the last \d+ calls to.{0,200}triggered tf\.function",
-            r"calls to <function (?!.{0,60}(?:predict|test)).{0,200}triggered tf\.function",
+            # Predicting with each fold's model retraces too, and harmlessly.
+            r"calls to <(?!.{0,80}(?:predict|test)_function).{0,200}triggered tf\.function",
             r"compiletime too (?:frequent|slow)",
         ),
         severity="warning",

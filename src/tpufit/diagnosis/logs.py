@@ -31,7 +31,7 @@ def examine_log(text: str) -> Diagnosis:
     details = [("Harmless", said) for pattern, said in HARMLESS.items() if log.find(pattern)]
     if first_epoch := _slow_first_epoch(log):
         details.append(("Normal", first_epoch))
-    summary = f"Nothing recognised: no known failure in {counted(len(log.lines), 'line')}."
+    summary = f"Nothing recognised: no known failure in {counted(log.length, 'line')}."
     if error := last_exception(log):
         summary += f" The last error is not one that tpufit knows: {error}"
     findings = _findings(log)
@@ -50,7 +50,7 @@ def _findings(log: LogText) -> list[Finding]:
     for code, meaning, patterns, severity, fix in WORDINGS:
         if code not in found and (hit := log.find(*patterns)):
             found[code] = _finding(code, meaning, hit, severity, fix)
-    for finding in (_remote_generator(log), _padding(log), _repeated_compiles(log)):
+    for finding in (_remote_generator(log), _padding(log), _repeated_compiles(log), _gathers(log)):
         if finding:
             found.setdefault(finding.code, finding)
     if not found.keys() & {"quota", "out-of-memory"} and (finding := _operation_code_8(log)):
@@ -101,6 +101,17 @@ def _remote_generator(log: LogText) -> Finding | None:
     return None
 
 
+def _gathers(log: LogText) -> Finding | None:
+    """A row of `model.summary()`, in the log of a run on a TPU."""
+    hit = log.find(r"\(random(?:rotation|zoom|translation|shear)\)")
+    if hit and log.find(
+        "tpustrategy", "tpudevice", "found tpu system", "running on tpu", "x tpu v"
+    ):
+        meaning = "The model holds a rotation, zoom or shift layer, which a TPU runs as gathers."
+        return _finding("augmentation-in-model", meaning, hit, "warning")
+    return None
+
+
 def _padding(log: LogText) -> Finding | None:
     """Every memory report lists padding; only a large share of a large array matters."""
     wasteful = [
@@ -148,7 +159,9 @@ def _repeated_compiles(log: LogText) -> Finding | None:
 
 def _operation_code_8(log: LogText) -> Finding | None:
     """Code 8 means any exhausted resource, so it counts only for a TPU request with no other."""
-    hit = log.find(r"(?<!exit)(?<!exited with)(?<!return)(?<!exit_)code\W{0,3}8(?![\d.])")
+    hit = log.find(
+        r"code(?<!exit code)(?<!exited with code)(?<!return code)(?<!exit_code)\W{0,3}8(?![\d.])"
+    )
     if hit and log.find("operation", "zone", "tpus", "queued.?resource") and not log.find("quota"):
         meaning = "The request ended with code 8 and names no quota: the zone is full."
         return _finding("no-capacity", meaning, hit)

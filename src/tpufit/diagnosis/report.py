@@ -1,5 +1,6 @@
 """report.html: one self-contained page about a run. Every stored string is escaped."""
 
+import re
 import time
 from collections.abc import Iterable, Sequence
 from html import escape
@@ -68,15 +69,19 @@ def _verdict(diagnosis: Diagnosis) -> str:
 
 
 def _card(finding: Finding) -> str:
-    lines = "".join(f"<p>{escape(line)}</p>" for line in finding.message.splitlines())
+    lines = "".join(f"<p>{_with_code(line)}</p>" for line in finding.message.splitlines())
     advice, _, code = finding.fix.partition("\n")
     return (
         f'<div class="finding {finding.severity}">'
         f"<b>{finding.severity.capitalize()}: {escape(finding.code)}</b>{lines}"
-        + (f"<p><b>Fix.</b> {escape(advice)}</p>" if advice else "")
+        + (f"<p><b>Fix.</b> {_with_code(advice)}</p>" if advice else "")
         + (f"<pre>{escape(code)}</pre>" if code else "")
         + "</div>"
     )
+
+
+def _with_code(text: str) -> str:
+    return re.sub("`([^`]+)`", r"<code>\1</code>", escape(text))
 
 
 def _curves(history: dict[str, list[Any]], sessions: list[Session]) -> str:

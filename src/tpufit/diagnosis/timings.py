@@ -92,6 +92,7 @@ class Session:
     transfer_lag: float = 0.0
     step_flops: float | None = None
     batch_bytes: int = 0
+    slowest_batch: float = 0.0
     saves: int = 0
     slowest_save: float = 0.0
     compiles: list[Compile] = dataclasses.field(default_factory=list)

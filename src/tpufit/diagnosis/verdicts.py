@@ -55,7 +55,11 @@ def input_bound(pace: Pace) -> Finding | None:
 
 def _is_starved(pace: Pace) -> bool:
     is_large = pace.session.batch_bytes >= _LARGE_BATCH_BYTES
-    supply = pace.source_seconds + (pace.transfer_seconds if is_large else 0)
+    totals, source = pace.totals, pace.source_seconds
+    if totals.batches > 2:
+        # One stall, as when the machine pauses, is not a slow source.
+        source = (totals.source - pace.session.slowest_batch) / (totals.batches - 1)
+    supply = source + (pace.transfer_seconds if is_large else 0)
     return (
         pace.is_measured
         and pace.starved_share >= _LEAST_SHARE
@@ -126,7 +130,13 @@ def _recompiling(pace: Pace) -> Finding | None:
     ]
     if share < _LEAST_RECOMPILE_SHARE:
         return Finding("recompiling", "\n".join(lines), severity="note")
-    return Finding("recompiling", "\n".join(lines), REMEDIES["recompiling"])
+    fix = REMEDIES["recompiling"]
+    if session.source_kind == "python":
+        fix = (
+            "Each length is compiled once, so a longer run amortises this. To pad to one length:\n"
+            "tpufit.Job(data=tpufit.PythonData(data, buckets=[LONGEST]), ...)"
+        )
+    return Finding("recompiling", "\n".join(lines), fix)
 
 
 def _checkpoints(pace: Pace) -> Finding | None:

@@ -20,6 +20,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from tpufit.files import write_json
 from tpufit.hardware.catalogue import Slice, find_slice
 from tpufit.planning.compilation import Compilation
+from tpufit.runtime.compile_options import low_effort
 
 STEP_FILE, REQUEST_FILE, ANSWER_FILE = "step.bin", "request.json", "answer.json"
 
@@ -52,7 +53,7 @@ def answer(request: dict[str, Any], step: bytes) -> Compilation:
         donate_argnums=request["donated"],
         out_shardings=shardings(request["outputs"]),
     ).lower(*arguments)
-    options = {"exec_time_optimization_effort": -1.0} if request["effort"] == "low" else None
+    options = low_effort() if request["effort"] == "low" else None
     try:
         return Compilation.of(lowered.compile(compiler_options=options), "tpu")
     except jax.errors.JaxRuntimeError as error:

@@ -8,10 +8,11 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
-from tpufit.data.columns import Arrays, Column
+from tpufit.data.columns import Column
 from tpufit.data.source import BatchLayout
 from tpufit.program.plan import Plan
 from tpufit.program.state import State
+from tpufit.runtime.row_transfer import RowTransfer
 
 AXIS = "devices"
 # The compiler shards what lies between inputs and results. JAX's default depends on its version.
@@ -31,6 +32,7 @@ class Placement:
         )
         self.replicated = NamedSharding(self.mesh, PartitionSpec())
         self.by_row = NamedSharding(self.mesh, PartitionSpec(AXIS))
+        self._transfer = RowTransfer(self.by_row)
 
     def state_shardings(self, variables: State, plan: Plan) -> State:
         if plan.sharding == "data":
@@ -60,9 +62,10 @@ class Placement:
             for name, c in columns.items()
         }
 
-    def put_batch(self, arrays: Arrays) -> dict[str, jax.Array]:
+    def put_batch(self, arrays: Any) -> Any:
+        """Place this host's rows of each array in a nest."""
         if self.by_row.is_fully_addressable:
-            return jax.device_put(arrays, self.by_row)
+            return jax.tree.map(self._transfer, arrays)
         return jax.make_array_from_process_local_data(self.by_row, arrays)
 
     def first_rows(self, batch: Any, rows: int) -> Any:

@@ -12,7 +12,7 @@ import keras
 from tpufit.console import say
 from tpufit.diagnosis.findings import Finding
 from tpufit.diagnosis.pace import Pace
-from tpufit.diagnosis.remedies import REMEDIES, SETUP
+from tpufit.diagnosis.remedies import REMEDIES
 from tpufit.diagnosis.timings import Compile
 from tpufit.diagnosis.verdicts import TRAIN_STEP, describe_health, judge
 from tpufit.hardware.detection import tpu_chips
@@ -43,7 +43,7 @@ class Doctor(keras.callbacks.Callback):
         for finding in self.findings:
             self._watch.say_once(finding)
         # tpufit.fit has no such function, and measures itself.
-        function = self.model.train_function if keras.backend.backend() == "jax" else None
+        function = self.model.train_function
         # A fit that failed never gave the function back.
         function = function.inner if isinstance(function, _TimedStep) else function
         if function is not None:
@@ -118,6 +118,7 @@ class _TimedStep:
                 seconds = perf_counter() - started
                 totals.input_wait += seconds
                 totals.source += seconds
+                watch.session.slowest_batch = max(watch.session.slowest_batch, seconds)
             self._batches_a_call = max(self._batches_a_call, number)
             # What is left over from the last stack comes as a list that Keras takes for a leaf.
             parts = batch if isinstance(batch, list) and type(batch) is not list else [batch]
@@ -135,15 +136,7 @@ class _TimedStep:
 
 
 def _placement(model: keras.Model) -> Iterator[Finding]:
-    backend, chips = keras.backend.backend(), tpu_chips()
-    if backend != "jax":
-        yield Finding(
-            "wrong-backend",
-            f"Keras runs on {backend}, and tpufit can watch only the jax backend.",
-            f"Restart Python and begin with:\n{SETUP}",
-            "warning" if chips else "note",
-        )
-        return
+    chips = tpu_chips()
     if chips and jax.default_backend() != "tpu":
         message = (
             f"This machine has {len(chips)} TPU chips, but JAX runs on {jax.default_backend()}."

@@ -53,7 +53,7 @@ class Ballot:
             return wish
         if wish not in self._papers:
             local = np.full(jax.local_device_count(), wish, np.int32)
-            self._papers[wish] = self._placement.put_batch({"wish": local})["wish"]
+            self._papers[wish] = self._placement.put_batch(local)
         self._votes.append(self._gather(self._papers[wish]))
         if len(self._votes) <= _VOTES_IN_FLIGHT:
             return Wish.NOTHING

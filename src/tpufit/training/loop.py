@@ -10,6 +10,7 @@ import keras
 import numpy as np
 
 from tpufit.console import say
+from tpufit.data.indexed import IndexedSource
 from tpufit.data.source import Position
 from tpufit.errors import EXIT_NEGATIVE_VERDICT, TpufitError
 from tpufit.program.program import Program
@@ -82,8 +83,9 @@ class Loop:
             stream = workload.data.by_pass(layout, job.seed, start, job.augment)
         else:
             stream = workload.data.shuffled(layout, job.seed, self.cursor.step, job.augment)
+        is_indexed = isinstance(workload.data, IndexedSource)
         try:
-            with Prefetcher(stream, self._program.placement) as batches:
+            with Prefetcher(stream, self._program.placement, in_groups=is_indexed) as batches:
                 while self._has_epochs_left() and self._run_epoch(batches):
                     pass
             self._save()
@@ -193,7 +195,9 @@ class Loop:
             in_flight.append(logs)
             if len(in_flight) > _STEPS_IN_FLIGHT:
                 # Bounds the batches that queued steps keep alive; the devices stay busy meanwhile.
-                finished = jax.block_until_ready(in_flight.popleft())
+                finished = in_flight.popleft()
+                # A step's results are ready together, so any one of them will do.
+                jax.block_until_ready(next(iter(finished.values()), None))
                 if time.monotonic() >= next_look:
                     self._look_at(finished, display, cursor.step_in_epoch - len(in_flight))
                     next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS

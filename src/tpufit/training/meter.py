@@ -52,7 +52,7 @@ class Meter(Stopwatch):
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, Exception) and not isinstance(error, TpufitError):
+        if isinstance(error, Exception):
             _explain(error)
         if not self._is_training:
             return
@@ -116,13 +116,11 @@ class Meter(Stopwatch):
     def epoch(self) -> Iterator[None]:
         """Around the steps of one epoch."""
         if self._journal:
-            self._journal.log_epochs(self._cursor.history)
-        self._update()
+            self._journal.log_epochs(self._cursor.history, is_final=False)
         self.begin_epoch()
         with self.phase("steps"):
             yield
-            self._update()
-            self.end_epoch()
+        self.end_epoch()
 
     @contextlib.contextmanager
     def saving(self) -> Iterator[None]:
@@ -184,9 +182,13 @@ class Meter(Stopwatch):
         session.last_step = self._cursor.step
         if self._batches:
             totals.batches, totals.source, totals.transfer = self._batches.timing
+            session.slowest_batch = self._batches.slowest_batch
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         session.memory["host_peak"] = peak if sys.platform == "darwin" else peak * 1024
-        device = jax.local_devices()[0].memory_stats() or {}
+        try:
+            device = jax.local_devices()[0].memory_stats() or {}
+        except jax.errors.JaxRuntimeError:
+            return  # The error that broke the device is the one to show.
         for name, key in (("device_peak", "peak_bytes_in_use"), ("device_limit", "bytes_limit")):
             if key in device:
                 session.memory[name] = int(device[key])
@@ -223,6 +225,14 @@ def _source_kind(program: Program) -> SourceKind:
 
 def _explain(error: Exception) -> None:
     """Add what tpufit knows to the traceback. The error's type and text stay as they are."""
-    if findings := diagnose_log(f"{type(error).__name__}: {error}"):
-        short = [dataclasses.replace(f, message=f.message.partition("\n")[0]) for f in findings]
-        error.add_note(f"\ntpufit recognises this error.\n{render(short)}")
+    original = error.__cause__ if isinstance(error, TpufitError) else error
+    findings = [
+        dataclasses.replace(finding, message=finding.message.partition("\n")[0])
+        for finding in diagnose_log(f"{type(original).__name__}: {original}")
+        if finding.code != getattr(error, "code", None)
+    ]
+    note = f"\ntpufit recognises this error.\n{render(findings)}"
+    if findings and isinstance(error, TpufitError):
+        error.fix += f"\n{note}"  # The command line prints no traceback.
+    elif findings:
+        error.add_note(note)

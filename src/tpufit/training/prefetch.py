@@ -1,16 +1,22 @@
 """Put batches on the devices ahead of the step that needs them."""
 
+import functools
 import queue
 import threading
+from collections import deque
 from collections.abc import Iterator
 from time import perf_counter
 from typing import Any, NamedTuple, Self
 
-from tpufit.data.columns import ROLES, Column, convert, with_roles
+import numpy as np
+
+from tpufit.data.columns import ROLES, Arrays, Column, convert, with_roles
 from tpufit.data.source import Batch
 from tpufit.program.placement import Placement
 
 BATCHES_AHEAD = 2
+# Small batches travel in groups, because a transfer's fixed cost can rival a small model's step.
+_GROUP_BATCHES, _GROUP_BYTES, _GROUP_SECONDS = 16, 1 << 20, 2e-3
 
 
 class DeviceBatch(NamedTuple):
@@ -20,15 +26,23 @@ class DeviceBatch(NamedTuple):
 
 
 class Prefetcher:
-    """Iterates over `batches` on the devices. Use it in a `with` block, which ends its thread."""
+    """Iterates over `batches` on the devices. Use it in a `with` block, which ends its thread.
 
-    def __init__(self, batches: Iterator[Batch], placement: Placement) -> None:
+    `in_groups` suits a source that never makes one batch wait long for the next.
+    """
+
+    def __init__(
+        self, batches: Iterator[Batch], placement: Placement, *, in_groups: bool = False
+    ) -> None:
         self._batches, self._placement = batches, placement
-        self._ready: queue.SimpleQueue[DeviceBatch | BaseException] = queue.SimpleQueue()
+        self._largest_group = _GROUP_BATCHES if in_groups else 1
+        self._ready: queue.SimpleQueue[list[DeviceBatch] | BaseException] = queue.SimpleQueue()
+        self._group: deque[DeviceBatch] = deque()
         self._permits: queue.SimpleQueue[bool] = queue.SimpleQueue()
-        self._closed = False
-        # Batches after the first, and their seconds in the source and in transfer.
+        self._closed, self._is_first = False, True
+        # Batches after the first group, and their seconds in the source and in transfer.
         self.timing = (0, 0.0, 0.0)
+        self.slowest_batch = 0.0
         for _ in range(BATCHES_AHEAD):
             self._permits.put(True)
         self._thread = threading.Thread(target=self._work, name="tpufit-prefetch", daemon=True)
@@ -47,31 +61,59 @@ class Prefetcher:
         return self
 
     def __next__(self) -> DeviceBatch:
-        item = self._ready.get()
-        if isinstance(item, BaseException):
-            raise item
-        self._permits.put(True)
-        return item
+        if not self._group:
+            item = self._ready.get()
+            if isinstance(item, BaseException):
+                raise item
+            self._group.extend(item)
+            self._permits.put(True)
+        return self._group.popleft()
 
     def _work(self) -> None:
-        is_first = True
         try:
             while self._permits.get() and not self._closed:
-                asked = perf_counter()
-                batch = next(self._batches)
-                given = perf_counter()
-                arrays = {
-                    name: convert(name, array, Column.of_batch(array).on_device().dtype)
-                    for name, array in with_roles(batch.arrays, *ROLES).items()
-                }
-                placed = self._placement.put_batch(arrays)
-                if not is_first:
-                    count, source, transfer = self.timing
-                    transfer += perf_counter() - given
-                    self.timing = (count + 1, source + given - asked, transfer)
-                is_first = False
-                self._ready.put(DeviceBatch(placed, batch.rows, batch.ends_pass))
+                self._send_group()
         except BaseException as error:  # Raised again on the training thread; StopIteration too.
             self._ready.put(error)
         finally:
             getattr(self._batches, "close", lambda: None)()
+
+    def _send_group(self) -> None:
+        group: list[Batch] = []
+        size, source, started = 0, 0.0, perf_counter()
+        try:
+            while (
+                len(group) < self._largest_group and size < _GROUP_BYTES and source < _GROUP_SECONDS
+            ):
+                asked = perf_counter()
+                batch = next(self._batches)
+                source += perf_counter() - asked
+                group.append(batch._replace(arrays=_narrowed(batch.arrays)))
+                size += sum(array.nbytes for array in group[-1].arrays.values())
+        finally:
+            # The batches before an error are good, and are trained on first.
+            if group:
+                placed = self._placement.put_batch([batch.arrays for batch in group])
+                self._count(len(group), source, perf_counter() - started - source)
+                pairs = zip(placed, group, strict=True)
+                self._ready.put([DeviceBatch(arrays, b.rows, b.ends_pass) for arrays, b in pairs])
+
+    def _count(self, batches: int, source: float, transfer: float) -> None:
+        if not self._is_first:
+            count, sourcing, transferring = self.timing
+            self.timing = (count + batches, sourcing + source, transferring + transfer)
+            self.slowest_batch = max(self.slowest_batch, source)
+        self._is_first = False
+
+
+@functools.cache
+def _device_dtype(dtype: np.dtype) -> str:
+    return Column((), dtype.name).on_device().dtype
+
+
+def _narrowed(arrays: Arrays) -> Arrays:
+    """The columns that reach the model, in the dtypes that they have on a device."""
+    return {
+        name: convert(name, array, _device_dtype(array.dtype))
+        for name, array in with_roles(arrays, *ROLES).items()
+    }

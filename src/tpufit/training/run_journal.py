@@ -37,7 +37,7 @@ class Journal:
         self._events = {
             part: EventFile(run_dir / TENSORBOARD_FOLDER / part) for part in ("train", "validation")
         }
-        self._due_at = 0.0
+        self._due_at = self._logged_at = 0.0
         self._has_warned = False
 
     def write(self, history: History, *, is_final: bool) -> None:
@@ -45,7 +45,7 @@ class Journal:
         started = time.monotonic()
         if not is_final and started < self._due_at:
             return
-        self.log_epochs(history)
+        self.log_epochs(history, is_final=True)
         record = dataclasses.replace(self._record, history=history)
         if self._session.ending == "running":
             record.status = "training"
@@ -65,19 +65,24 @@ class Journal:
             inline = " (end a cell with the run to see it here)" if in_notebook() else ""
             say(f"Report: {mirrors.address(self._run_dir / REPORT_FILE)}{inline}")
 
-    def log_epochs(self, history: History) -> None:
+    def log_epochs(self, history: History, *, is_final: bool) -> None:
         """Send TensorBoard the epochs that it lacks, under the tags that Keras gives them."""
-        fresh: dict[tuple[str, int], dict[str, float]] = {}
+        if not is_final and time.monotonic() < self._logged_at + _SECONDS_BETWEEN_WRITES:
+            return
+        self._logged_at = time.monotonic()
+        fresh: dict[str, dict[int, dict[str, float]]] = {}
         for name, values in history.items():
             part = "validation" if name.startswith("val_") else "train"
             for epoch in range(self._logged.get(name, 0), len(values)):
                 if isinstance(values[epoch], int | float):
                     tag = f"epoch_{name.removeprefix('val_')}"
-                    fresh.setdefault((part, epoch), {})[tag] = values[epoch]
+                    fresh.setdefault(part, {}).setdefault(epoch, {})[tag] = values[epoch]
             self._logged[name] = len(values)
+        if "train" in fresh:
+            fresh["train"][max(fresh["train"])] |= self._speed()
         try:
-            for (part, epoch), scalars in fresh.items():
-                self._events[part].add(epoch, scalars | (self._speed() if part == "train" else {}))
+            for part, epochs in fresh.items():
+                self._events[part].add(epochs)
         except OSError as error:
             self._warn(error)
 

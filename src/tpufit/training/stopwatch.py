@@ -1,7 +1,7 @@
 """Time a training loop without slowing it or changing what it computes."""
 
 import contextlib
-import dataclasses
+import copy
 import statistics
 import time
 from collections import deque
@@ -18,6 +18,7 @@ from tpufit.diagnosis.pace import Pace
 from tpufit.diagnosis.timings import Phase, Session, Totals
 from tpufit.diagnosis.verdicts import judge
 
+_STEPPING = {"steps", "batch_callbacks"}
 _FIRST_SAMPLES = 4
 _SAMPLES_KEPT = 15
 _SHORTEST_GAP_SECONDS = 0.2
@@ -46,11 +47,14 @@ class Stopwatch:
 
     def switch(self, phase: Phase) -> None:
         """Book the time since the last switch, and go on in `phase`."""
-        now, cpu, totals = perf_counter(), time.process_time(), self.totals
+        now, totals = perf_counter(), self.totals
         setattr(totals, self.current, getattr(totals, self.current) + now - self._since)
-        if self.current in ("steps", "batch_callbacks"):
-            totals.cpu += cpu - self._cpu_since
-        self.current, self._since, self._cpu_since = phase, now, cpu
+        # The CPU clock is a system call, too slow to read around every batch callback.
+        if {self.current, phase} != _STEPPING:
+            cpu = time.process_time()
+            totals.cpu += (cpu - self._cpu_since) * (self.current in _STEPPING)
+            self._cpu_since = cpu
+        self.current, self._since = phase, now
 
     @contextlib.contextmanager
     def phase(self, phase: Phase) -> Iterator[None]:
@@ -62,10 +66,9 @@ class Stopwatch:
             self.switch(outer)
 
     def begin_epoch(self) -> None:
-        self._epoch_start = dataclasses.replace(self.totals)
+        self._epoch_start = copy.copy(self.totals)
 
     def end_epoch(self) -> None:
-        self.switch(self.current)
         epoch = self.totals.since(self._epoch_start)
         # A few steps can all be served from what was fetched during validation.
         self.session.last_epoch = epoch if epoch.step_count >= 20 else None

@@ -21,21 +21,27 @@ class EventFile:
         self._path = folder / f"events.out.tfevents.{time.time():.6f}.tpufit.{os.getpid()}"
         self._is_started = False
 
-    def add(self, step: int, scalars: Mapping[str, float]) -> None:
+    def add(self, scalars_by_step: Mapping[int, Mapping[str, float]]) -> None:
         # Event: wall_time = 1, step = 2, file_version = 3, summary = 5.
-        # Summary: value = 1. Value: tag = 1, simple_value = 2.
         when = b"\x09" + struct.pack("<d", time.time())
-        values = b"".join(
-            _field(1, _field(1, tag.encode(errors="replace")) + b"\x15" + _float32(value))
-            for tag, value in scalars.items()
-        )
-        events = [when + b"\x10" + _varint(step) + _field(5, values)]
+        events = [
+            when + b"\x10" + _varint(step) + _field(5, _summary(scalars))
+            for step, scalars in sorted(scalars_by_step.items())
+        ]
         if not self._is_started:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             events.insert(0, when + _field(3, b"brain.Event:2"))
         with self._path.open("ab") as file:
             file.write(b"".join(map(_record, events)))
         self._is_started = True
+
+
+def _summary(scalars: Mapping[str, float]) -> bytes:
+    # Summary: value = 1. Value: tag = 1, simple_value = 2.
+    return b"".join(
+        _field(1, _field(1, tag.encode(errors="replace")) + b"\x15" + _float32(value))
+        for tag, value in scalars.items()
+    )
 
 
 def _float32(value: float) -> bytes:

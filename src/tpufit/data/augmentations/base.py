@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tpufit.data.augmenting import Stored
-from tpufit.data.planes import spatial_axes
+from tpufit.data.planes import is_color_image, spatial_axes
 from tpufit.errors import TpufitError
 
 
@@ -27,9 +27,8 @@ class Augmentation:
         try:
             shape = example[self.keys[0]].shape
             axes = max(spatial_axes(shape), least_axes)
-            if axes <= len(shape) <= axes + 1 and all(
-                example[key].shape[:axes] == shape[:axes] for key in self.keys[1:]
-            ):
+            has_axes = axes <= len(shape) <= axes + 1 and not (axes == 3 and is_color_image(shape))
+            if has_axes and all(example[key].shape[:axes] == shape[:axes] for key in self.keys[1:]):
                 return tuple(shape[:axes])
         except KeyError:
             pass

@@ -12,7 +12,7 @@ from tpufit.data.augmentations.base import Augmentation, check_interval, check_n
 from tpufit.data.augmenting import Stored
 from tpufit.data.columns import Arrays, role_of
 from tpufit.data.encoded_images import Box, StoredImage
-from tpufit.errors import TpufitError, check_choice, check_count
+from tpufit.errors import check_choice, check_count
 
 _CROP_ATTEMPTS = 10
 _AXES_FROM_THE_END = {"horizontal": 1, "vertical": 2, "depth": 3}
@@ -133,14 +133,7 @@ class RandomFlip(Augmentation):
             check_choice("A direction", direction, tuple(_AXES_FROM_THE_END))
 
     def __call__(self, example: Arrays, rng: np.random.Generator) -> Arrays:
-        is_deep = "depth" in self.directions
-        axes = len(self._extent(example, 3 if is_deep else 2))
-        if is_deep and planes.is_color_image(example[self.keys[0]].shape):
-            raise TpufitError(
-                "bad-augment",
-                f"{self.keys[0]} has the shape {example[self.keys[0]].shape}, and so no depth.",
-                'Flip images "horizontal" or "vertical".',
-            )
+        axes = len(self._extent(example, 3 if "depth" in self.directions else 2))
         result = {key: example[key] for key in self.keys}
         for direction in self.directions:
             if rng.random() < 0.5:

@@ -1,0 +1,151 @@
+"""Steps a second on 8 simulated devices: tpufit, stock `model.fit` and a bare jitted step.
+
+    python benchmarks/fit_speed.py [dense|conv]
+
+The contenders take turns, an epoch each, and the median of the rounds' ratios is reported.
+"""
+
+import offline  # noqa: F401
+
+# isort: split
+import collections
+import statistics
+import sys
+import tempfile
+import threading
+import time
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+import tpufit
+
+tpufit.setup(simulate=8)
+import keras  # noqa: E402
+from keras import layers  # noqa: E402
+
+BATCH_SIZE, ROUNDS, QUEUED_STEPS = 128, 9, 16
+
+
+def compiled(*stack):
+    model = keras.Sequential([*stack, layers.Dense(10, activation="softmax")])
+    model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
+    return model
+
+
+def dense():
+    return compiled(keras.Input((64,)), layers.Dense(128, "relu"), layers.Dense(64, "relu"))
+
+
+def conv():
+    return compiled(
+        keras.Input((32, 32, 3)),
+        layers.Conv2D(32, 3, activation="relu"),
+        layers.MaxPooling2D(),
+        layers.Conv2D(64, 3, activation="relu"),
+        layers.GlobalAveragePooling2D(),
+    )
+
+
+def seconds_of(work):
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+class BoundTheQueue(keras.callbacks.Callback):
+    """Without this, stock `fit` can deadlock XLA's CPU runtime by queueing 32 steps."""
+
+    def __init__(self):
+        super().__init__()
+        self.dispatched = threading.Semaphore(QUEUED_STEPS)
+
+    # Keras then calls the end hook on a worker thread, as soon as the step's logs are ready.
+    async_safe = True
+
+    def on_train_batch_begin(self, batch, logs=None):
+        self.dispatched.acquire()
+
+    def on_train_batch_end(self, batch, logs=None):
+        self.dispatched.release()
+
+
+def stock_epoch(build, x, y):
+    """One epoch of `model.fit` under DataParallel, with no progress bar to slow it."""
+    distribution = keras.distribution.DataParallel()
+    with distribution.scope():
+        model = build()
+
+    def epoch():
+        with distribution.scope():
+            model.fit(x, y, batch_size=BATCH_SIZE, verbose=0, callbacks=[BoundTheQueue()])
+
+    return epoch
+
+
+def bare_epoch(build, x, y):
+    """As many donated steps on one batch that is already on the devices."""
+    model = build()
+    model.train_on_batch(x[:BATCH_SIZE], y[:BATCH_SIZE])
+    mesh = Mesh(np.array(jax.devices()), ("rows",))
+    replicated, by_row = (NamedSharding(mesh, PartitionSpec(*axes)) for axes in ((), ("rows",)))
+    groups = (
+        model.trainable_variables,
+        model.non_trainable_variables,
+        model.optimizer.variables,
+        model.metrics_variables,
+    )
+    state = jax.device_put(tuple([v.numpy() for v in group] for group in groups), replicated)
+    batch = jax.device_put((x[:BATCH_SIZE], y[:BATCH_SIZE]), by_row)
+    step = jax.jit(model.train_step, donate_argnums=0, out_shardings=replicated)
+
+    def epoch():
+        nonlocal state
+        queued = collections.deque()
+        for _ in range(len(x) // BATCH_SIZE):
+            logs, state = step(state, batch)
+            queued.append(logs)
+            if len(queued) > QUEUED_STEPS:
+                queued.popleft()["loss"].block_until_ready()
+        jax.block_until_ready(state)
+
+    return epoch
+
+
+def compare(build, shape, steps):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(steps * BATCH_SIZE, *shape)).astype("float32")
+    y = rng.integers(10, size=len(x), dtype="int32")
+    peers = {"stock fit": stock_epoch(build, x, y), "bare step": bare_epoch(build, x, y)}
+    seconds = {name: [] for name in ("tpufit", *peers)}
+
+    class TakeTurns(keras.callbacks.Callback):
+        def on_epoch_begin(self, epoch, logs=None):
+            self.started = time.perf_counter()
+
+        def on_epoch_end(self, epoch, logs=None):
+            seconds["tpufit"].append(time.perf_counter() - self.started)
+            for name, peer in peers.items():
+                seconds[name].append(seconds_of(peer))
+
+    job = tpufit.Job(
+        model=build, data=(x, y), batch_size=BATCH_SIZE, epochs=ROUNDS + 1, callbacks=[TakeTurns()]
+    )
+    with tempfile.TemporaryDirectory() as run_dir:
+        # The peers save nothing. benchmarks/checkpoint_cost.py measures what checkpoints cost.
+        tpufit.fit(job, run_dir, checkpoint_every=10**9)
+    for name, times in seconds.items():
+        # The first round compiles.
+        ratios = [peer / ours for peer, ours in zip(times, seconds["tpufit"], strict=True)][1:]
+        print(
+            f"{build.__name__:6} {name:10} {steps / statistics.median(times[1:]):8.1f} steps/s; "
+            f"tpufit is {statistics.median(ratios):.2f} times that "
+            f"({min(ratios):.2f} to {max(ratios):.2f})"
+        )
+
+
+if __name__ == "__main__":
+    workloads = {"dense": (dense, (64,), 160), "conv": (conv, (32, 32, 3), 15)}
+    for name in sys.argv[1:] or workloads:
+        compare(*workloads[name])

@@ -1,0 +1,30 @@
+"""`jax.device_put` for batches, without working out the same layout again at every step."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+try:
+    from jax._src.interpreters.pxla import batched_device_put
+except ImportError:
+    batched_device_put = None  # type: ignore[assignment]
+
+
+class RowTransfer:
+    """Puts NumPy arrays on the devices of one process, at under half of `device_put`'s cost."""
+
+    def __init__(self, sharding: jax.sharding.Sharding) -> None:
+        self._sharding = sharding
+        self._layouts: dict[Any, tuple[Any, list[Any], list[Any]]] = {}
+
+    def __call__(self, array: np.ndarray) -> jax.Array:
+        if layout := self._layouts.get((array.shape, array.dtype)):
+            aval, devices, parts = layout
+            return batched_device_put(aval, self._sharding, [array[p] for p in parts], devices)
+        placed = jax.device_put(array, self._sharding)
+        if batched_device_put is not None and placed.dtype == array.dtype:
+            shards = placed.addressable_shards
+            layout = (placed.aval, [s.device for s in shards], [s.index for s in shards])
+            self._layouts[array.shape, array.dtype] = layout
+        return placed

@@ -1,0 +1,51 @@
+"""tests/fixtures/run-v1 is `job()` stopped after its first step of epoch 2. Never regenerate it."""
+
+import shutil
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+
+import tpufit
+
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "run-v1"
+X = (np.arange(120, dtype="float32").reshape(30, 4) % 7 - 3) / 3
+
+
+def build():
+    model = keras.Sequential(
+        [
+            keras.Input((4,)),
+            keras.layers.Dense(20, "relu"),
+            keras.layers.BatchNormalization(),
+            keras.layers.Dropout(0.2),
+            keras.layers.Dense(1),
+        ]
+    )
+    model.compile("adam", "mse", metrics=["mae"])
+    return model
+
+
+def job(epochs=3):
+    best = keras.callbacks.EarlyStopping(
+        "loss", min_delta=99, patience=9, restore_best_weights=True
+    )
+    return tpufit.Job(
+        model=build, data=(X, X[:, :1]), batch_size=8, epochs=epochs, callbacks=[best]
+    )
+
+
+def test_a_version_1_run_resumes(tmp_path):
+    run = tpufit.fit(job(), tmp_path / "run", resume_from=FIXTURE)
+    assert run.step == 12
+    assert run.history["loss"] == pytest.approx(LOSSES, rel=1e-4)
+    # The best weights are those that the callback held in the stored checkpoint.
+    assert run.predict(X[:2]).ravel() == pytest.approx(BEST, rel=1e-4)
+
+
+def test_a_version_1_run_exports(tmp_path):
+    tpufit.export(shutil.copytree(FIXTURE, tmp_path / "run"), tmp_path / "bundle")
+    assert tpufit.Predictor(tmp_path / "bundle").predict(X[:2]).ravel() == pytest.approx(
+        STORED, rel=1e-4
+    )
