@@ -11,6 +11,10 @@ import tpufit
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "run-v1"
 X = (np.arange(120, dtype="float32").reshape(30, 4) % 7 - 3) / 3
+# What the release that wrote the fixture gave: without a stop, and from the stored weights.
+LOSSES = [1.2642783, 0.7338890, 0.6428145]
+BEST = [-0.3823183, 0.5952158]
+STORED = [-0.3754907, 0.5921347]
 
 
 def build():
