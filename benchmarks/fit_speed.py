@@ -25,7 +25,7 @@ tpufit.setup(simulate=8)
 import keras  # noqa: E402
 from keras import layers  # noqa: E402
 
-BATCH_SIZE, ROUNDS, QUEUED_STEPS = 128, 9, 16
+BATCH_SIZE, ROUNDS, QUEUED_STEPS = 128, 25, 16
 
 
 def compiled(*stack):

@@ -51,7 +51,7 @@ def test_a_restart_takes_its_program_from_the_cache_and_a_terminal_gets_a_bar(tm
     os.close(terminal)
     shown = b""
     # Linux ends a terminal with an error, macOS with an empty read.
-    with open(screen, "rb", buffering=0) as file, contextlib.suppress(OSError):
+    with os.fdopen(screen, "rb", buffering=0) as file, contextlib.suppress(OSError):
         while chunk := file.read(1 << 16):
             shown += chunk
     assert trainer.wait() == 0

@@ -23,7 +23,8 @@ def wide(*middle):
 
 def whole_on_one_device():
     shards = (shard for array in jax.live_arrays() for shard in array.addressable_shards)
-    return sum(shard.data.shape == (WIDE, WIDE) for shard in shards)
+    whole = [shard.data for shard in shards if shard.data.shape == (WIDE, WIDE)]
+    return {array.unsafe_buffer_pointer(): array for array in whole}
 
 
 def placed(build, plan, devices=None):
@@ -62,12 +63,12 @@ def test_large_state_is_never_whole_on_a_device_when_starting_or_resuming(tmp_pa
 
     monkeypatch.setattr(deferred, "whole_value", only_small)
     look = keras.callbacks.LambdaCallback(
-        on_train_begin=lambda logs: seen.append(whole_on_one_device())
+        on_train_begin=lambda logs: seen.append(whole_on_one_device().keys() - before.keys())
     )
     for epochs in (1, 2):
         job = tpufit.Job(model=wide, data=table(), sharding="fsdp", epochs=epochs, callbacks=look)
         run = tpufit.fit(job, tmp_path)
-    assert len(seen) == 2 and max(seen) <= before
+    assert seen == [set(), set()]
     assert run.model.layers[1].kernel.value.addressable_shards[0].data.size == WIDE * WIDE // 8
 
 

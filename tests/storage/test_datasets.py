@@ -46,6 +46,8 @@ def test_a_dataset_is_downloaded_once(bucket):
     assert_holds(dataset, x)
     assert len(cached_shards()) == len(bucket.contents("packed/part")) > 2
     bucket.fail(r"/download/.*\.arrow", 403)
+    bucket_shards._block.cache_clear()
+    np.testing.assert_array_equal(tpufit.Dataset(f"{bucket.url}/packed")[7]["x"], x[7])
     assert_holds(pickle.loads(pickle.dumps(dataset)), x)
     assert not list((cache_folder() / "outbox").iterdir())
 

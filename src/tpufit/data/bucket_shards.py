@@ -75,9 +75,11 @@ class BucketShard(ShardFile):
         if self._has_tried_caching:
             return self._cached is not None
         with self._caching:
+            # A shard's name holds a hash of its content.
+            is_cached = not self._touched and cache.holds(self._url.name)
             self._touched.update(wanted_blocks)
             is_worth_it = len(self._touched) > min(_BLOCKS_BEFORE_CACHING, len(self._verified) // 2)
-            if is_worth_it and not self._has_tried_caching:
+            if (is_cached or is_worth_it) and not self._has_tried_caching:
                 self._cached, self._has_tried_caching = self._download(), True
         return self._cached is not None
 

@@ -26,7 +26,7 @@ class Windows(NamedTuple):
         """The first and last token of these characters in each window that holds them all."""
         starts, ends = self.characters[..., 0], self.characters[..., 1]
         touches = (starts < end) & (ends > start)
-        positions = np.tile(np.int32(NO_ANSWER), (len(self.ids), 1))
+        positions = np.tile(np.array(NO_ANSWER, np.int32), (len(self.ids), 1))
         if not touches.any():
             return positions
         # An answer may begin or end with characters that the tokenizer drops.

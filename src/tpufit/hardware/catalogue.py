@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import dataclass
+from typing import Any
 
 from tpufit.errors import TpufitError
 
@@ -79,7 +80,7 @@ _EARLY = ("2x2", "4x4", "8x8", "8x16", "16x16")
 _BASE = "tpu-ubuntu2204-base"
 
 # fmt: off
-_ROWS = (
+_ROWS: tuple[tuple[Any, ...], ...] = (
     # name, device kinds, devices a chip, GiB, usable GiB, TFLOP/s, GB/s, counted, Cloud's names
     ("v2", ("TPU v2",), 2, 8, 7.48, 23, 358, 2, "v2", _BASE, _EARLY),
     ("v3", ("TPU v3",), 2, 16, 15.48, 61.5, 450, 2, "v3", _BASE, (*_EARLY, "16x32", "32x32")),

@@ -64,7 +64,7 @@ def check(
     check_choice("effort", effort, tuple(_EFFORTS))
     seconds = parse_duration("timeout", timeout)
     is_one = isinstance(tpu, str) or not isinstance(tpu, Iterable)
-    names = [tpu] if is_one else list(tpu or ())
+    names: list[Any] = [tpu] if is_one else list(tpu or ())
     if not names:
         raise TpufitError("bad-argument", "tpu is empty.", 'Pass a name such as "v5e-8".')
     slices = [find_slice(name) for name in names if name is not None]

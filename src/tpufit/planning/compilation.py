@@ -75,7 +75,8 @@ class Compilation:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
         buffers = (Buffer(dtype, tuple(shape), *rest) for dtype, shape, *rest in fields["buffers"])
-        return cls(**fields | {"buffers": tuple(buffers)})
+        fields = fields | {"buffers": tuple(buffers)}
+        return cls(**fields)
 
     def to_json(self) -> dict[str, Any]:
         return dict(vars(self))

@@ -31,7 +31,8 @@ def initial_value(variable: Any, sharding: Any) -> jax.Array:
         for name, value in vars(source).items()
         if "seed" not in name
     )
-    generate = _generator(type(source), settings, tuple(variable.shape), variable.dtype, sharding)
+    kind: Any = type(source)
+    generate = _generator(kind, settings, tuple(variable.shape), variable.dtype, sharding)
     return generate(np.array([getattr(source, "seed", 0) % 2**32, 0], np.uint32))
 
 

@@ -73,7 +73,7 @@ def _without_callbacks(value: Any, effects: set[Any]) -> Any:
     """A host callback cannot leave this process, so zeros stand in for it in any jaxpr."""
     if type(value) in (tuple, list):
         return type(value)(_without_callbacks(item, effects) for item in value)
-    if not isinstance(value, core.Jaxpr | core.ClosedJaxpr):
+    if not issubclass(type(value), core.Jaxpr | core.ClosedJaxpr):
         return value
     if getattr(value, "jaxpr", value) is not value:
         return value.replace(jaxpr=_without_callbacks(value.jaxpr, effects))

@@ -22,6 +22,7 @@ import keras
 import numpy as np
 from keras.src.ops.node import Node
 from keras.src.saving.serialization_lib import ObjectSharingScope
+from keras.src.utils.backend_utils import DynamicBackend
 
 REDUCED_PRECISIONS = ("mixed_bfloat16", "mixed_float16", "bfloat16", "float16")
 
@@ -127,6 +128,9 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(value, jax.Array):
             is_reduced = value.dtype.name in REDUCED_PRECISIONS
             return jnp.asarray, (np.asarray(value, "float32" if is_reduced else None),)
+        if isinstance(value, DynamicBackend):
+            # Every preprocessing layer has one, and it recurses for ever until it is constructed.
+            return DynamicBackend, ()
         if type(value).__module__.startswith("keras."):
             # Its containers track what is added to them, which needs the filled-in layer.
             for plain in (list, collections.OrderedDict, dict, set):

@@ -64,6 +64,11 @@ def reserve(objects: Mapping[str, Stored], *, insist: bool = False) -> Entry | N
         return Entry(folder) if folder.exists() or _make_room(size) or insist else None
 
 
+def holds(name: str) -> bool:
+    """Whether some entry has a file of this name, which a look at the disk can tell."""
+    return any((folder / name).exists() for folder in _entries())
+
+
 def limit_bytes() -> int:
     """The cap: TPUFIT_CACHE_LIMIT, or half of the disk space that the cache could have."""
     text = os.environ.get(LIMIT_VARIABLE)

@@ -36,9 +36,11 @@ def _on_pairs(
             kinds.append((jax.ShapeDtypeStruct(atom.aval.shape, "float32"),) * 2)
             values += [value._replace(imaginary=None), value.imaginary]
     flat, structure = jax.tree.flatten(kinds)
-    real, *imaginary = translate_function(
-        graph, lambda *arrays: compute(equation, *structure.unflatten(arrays)), flat, values
-    )
+
+    def on_parts(*arrays: Any) -> Any:
+        return compute(equation, *jax.tree.unflatten(structure, arrays))
+
+    real, *imaginary = translate_function(graph, on_parts, flat, values)
     return [real._replace(imaginary=imaginary[0]) if imaginary else real]
 
 

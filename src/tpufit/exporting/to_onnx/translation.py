@@ -40,7 +40,8 @@ def translate(graph: Graph, traced: Any, arguments: Sequence[Value]) -> list[Val
 
     def read(atom: Any) -> Value:
         if isinstance(atom, Literal):
-            return constant_value(graph, atom.val, atom.aval.dtype)
+            aval: Any = atom.aval
+            return constant_value(graph, atom.val, aval.dtype)
         return known[atom]
 
     for equation in _needed_equations(jaxpr):

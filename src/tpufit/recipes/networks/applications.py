@@ -94,5 +94,5 @@ def _fold_extra_rescaling(network: keras.Model, is_stock: bool) -> None:
     norm = next(layer for layer in network.layers if isinstance(layer, layers.Normalization))
     mean, variance, count = norm.get_weights()
     if is_stock or np.allclose(variance, IMAGENET_DEVIATION, atol=1e-3):
-        norm.set_weights([mean, variance * np.float32(IMAGENET_DEVIATION), count])
+        norm.set_weights([mean, variance * np.array(IMAGENET_DEVIATION, "float32"), count])
     norm.finalize_state()

@@ -95,7 +95,7 @@ class Encoder:
         self.checkpoint = checkpoint = Checkpoint(name)
         self.family = checkpoint.config.get("model_type", "bert")
         positions = checkpoint.config.get("position_embedding_type", "absolute")
-        activation = checkpoint.config.get("hidden_act", checkpoint.config.get("activation"))
+        activation = str(checkpoint.config.get("hidden_act", checkpoint.config.get("activation")))
         is_known = positions == "absolute" and activation in ("gelu", "relu")
         if self.family not in _BLOCK_TENSORS or not is_known:
             raise TpufitError(
