@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Iterable, Iterator, Sequence
 from types import SimpleNamespace
-from typing import overload
+from typing import Any, overload
 
 from tpufit.console import say
 from tpufit.durations import Duration, parse_duration
