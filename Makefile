@@ -2,9 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 UV_VENV = $(VENV)-uv
-STACKS ?= oldest colab kaggle newest
+STACKS ?= oldest colab kaggle newest git
 
-.PHONY: demo test lint examples installs compat
+.PHONY: demo test lint examples compat
 
 demo: $(VENV)/.base
 	$(BIN)/tpufit demo
@@ -21,11 +21,10 @@ lint: $(VENV)/.dev
 examples: $(VENV)/.notebooks
 	$(BIN)/python scripts/examples.py
 
-# Both install tpufit outside the checkout and run the main job; compat adds the core tests.
-installs: $(STACKS:%=install-%) install-git
+# Each of these installs tpufit outside the checkout, on one stack of versions.
 compat: $(STACKS:%=compat-%)
 
-install-%: $(UV_VENV)/bin/uv
+demo-%: $(UV_VENV)/bin/uv
 	$(UV_VENV)/bin/python scripts/stacks.py $*
 
 compat-%: $(UV_VENV)/bin/uv

@@ -1,6 +1,6 @@
-"""Install tpufit outside the checkout, on one stack of versions, and run the main job there.
+"""Install tpufit outside the checkout, on one stack of versions, and run the demo there.
 
-`make installs` and `make compat` call this; docs/compatibility.md describes the stacks.
+`make demo-STACK` and `make compat` call this; docs/compatibility.md describes the stacks.
 """
 
 import argparse
@@ -146,11 +146,14 @@ def install(venv: Venv, stack: Stack) -> Iterator[str]:
     yield ", ".join([venv.run(venv.python, "--version").strip(), *shown])
 
 
-def main_job(venv: Venv) -> Iterator[str]:
-    """The demo through the Python API, then its digits through the commands and a recipe."""
+def demo(venv: Venv) -> Iterator[str]:
     accuracy = venv.tpufit("demo --out demo")["accuracy"]
     require(accuracy >= LEAST_ACCURACY, f"The demo reads only {accuracy:.1%} right.")
     yield f"the demo reads {accuracy:.1%} of unseen digits"
+
+
+def main_job(venv: Venv) -> Iterator[str]:
+    """The demo's digits through the commands and a recipe."""
     venv.run(venv.python.with_name("tpufit"), "--help")
     venv.tpufit("pack demo/train packed")
     venv.tpufit("train packed --out run --epochs 6")
@@ -190,8 +193,9 @@ def try_stack(stack: Stack, with_tests: bool) -> Iterator[str]:
     with tempfile.TemporaryDirectory(prefix="tpufit-stack-") as scratch:
         venv = Venv(python, Path(scratch))
         yield from install(venv, stack)
-        yield from main_job(venv)
+        yield from demo(venv)
         if with_tests:
+            yield from main_job(venv)
             yield from core_tests(venv, stack)
     used = os.times()
     processor = used.children_user + used.children_system
@@ -201,7 +205,7 @@ def try_stack(stack: Stack, with_tests: bool) -> Iterator[str]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("stack", choices=STACKS)
-    parser.add_argument("--tests", action="store_true", help="also run scripts/core-tests.txt")
+    parser.add_argument("--tests", action="store_true", help="add the commands and core tests")
     arguments = parser.parse_args()
     for line in try_stack(STACKS[arguments.stack], arguments.tests):
         print(f"{arguments.stack}: {line}", flush=True)
