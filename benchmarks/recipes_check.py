@@ -32,7 +32,7 @@ def clips(data, out):
     files = sorted((data / "videos" / "asl_gestures").glob("*.mkv"))
     labels = out.with_name("labels.csv")
     labels.write_text("id,label\n" + "".join(f"{f.stem},{n % 2}\n" for n, f in enumerate(files)))
-    dataset = tpufit.pack(files[0].parent, out, labels=labels, size=224, frames=16, store="pixels")
+    dataset = tpufit.pack(files[0].parent, out, labels=labels, size=224, frames=16)
     return dataset.subset(np.arange(96) % len(dataset))
 
 
