@@ -14,6 +14,20 @@ from tpufit.errors import TpufitError
 PathLike = str | os.PathLike[str]
 
 
+def check_path(name: str, value: object) -> None:
+    if not isinstance(value, str | os.PathLike):
+        raise TpufitError("bad-argument", f"{name} is {value!r:.200}.", "Pass a path.")
+
+
+@contextlib.contextmanager
+def explaining_os_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        fix = "Check the path, its permissions and the free disk space."
+        raise TpufitError("file-error", str(error), fix) from error
+
+
 def write_atomically(path: Path, content: bytes) -> None:
     partial = path.with_name(f".{path.name}.partial")
     try:

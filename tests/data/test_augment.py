@@ -207,3 +207,11 @@ def test_bad_settings_are_refused(make):
     with pytest.raises(tpufit.TpufitError) as caught:
         make()
     assert caught.value.code == "bad-argument"
+
+
+def test_a_function_without_the_generator_is_told_its_arguments(tmp_path):
+    dataset = tpufit.pack(np.zeros((2, 3)), tmp_path / "packed")
+    with pytest.raises(tpufit.TpufitError, match=r"\(example, rng\)"):
+        dataset.batches(2, seed=0, augment=lambda example: example)
+    with pytest.raises(TypeError, match="has no len"):
+        dataset.batches(2, seed=0, augment=lambda example, rng: len(rng))

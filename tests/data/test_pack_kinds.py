@@ -3,6 +3,9 @@
 import json
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pydicom
 import pytest
 from PIL import Image
 from support.raw_files import (
@@ -237,3 +240,85 @@ def test_a_file_name_that_is_not_utf8(tmp_path):
     (tmp_path / "in").mkdir()
     Image.new("RGB", (2, 2)).save(tmp_path / "in/caf\udce9.png")
     assert len(pack(tmp_path / "in", tmp_path / "out")) == 1
+
+
+@pytest.mark.parametrize(
+    ("own_ids", "table", "labels"),
+    [
+        (["007", "012", "030"], "id,label\n30,c\n7,a\n12,b\n", "abc"),
+        (["007", "012", "030"], "case,label\n030,c\n007,a\n012,b\n", "abc"),
+        (["007", "012", "030"], "id,label\n030,c\n007,a\n999,b\n", "ac"),
+        (["007", "012", "030"], "label\na\nb\nc\n", "abc"),
+        (None, "id,label\n002,c\n000,a\n001,b\n", "abc"),
+    ],
+)
+def test_ids_in_a_table_come_before_its_order(tmp_path, own_ids, table, labels):
+    x = np.arange(3, dtype="float32")[:, None]
+    np.savez(tmp_path / "a.npz", x=x, **({"ids": own_ids} if own_ids else {}))
+    (tmp_path / "a.csv").write_text(table)
+    dataset = pack(tmp_path / "a.npz", tmp_path / "out", labels=tmp_path / "a.csv")
+    assert "".join(labels_by_id(dataset).values()) == labels
+    assert "".join("abc"[int(row[0])] for row in x_of(dataset)) == labels
+
+
+def test_stacks_named_for_splits_need_no_labels_beside_them(tmp_path):
+    for name, count in {"X_train": 3, "X_test": 2}.items():
+        np.save(tmp_path / name, random_voxels((count, 5, 6, 7)))
+    dataset = pack(tmp_path, tmp_path / "out")
+    assert (len(dataset), len(dataset.splits["test"])) == (3, 2)
+
+
+def test_slices_with_no_extension_are_neither_missed_nor_lost(tmp_path):
+    voxels = random_voxels()
+    series = write_series(tmp_path / "in/scan", voxels)
+    for file in list(series.iterdir()):
+        old_style = pydicom.dcmread(file)
+        old_style.preamble = None
+        old_style.save_as(file.with_suffix(""))
+        file.unlink()
+    (series / "VERSION").write_text("1")
+    dataset = pack(tmp_path / "in", tmp_path / "out")
+    assert np.array_equal(dataset[0]["x"][..., 0], voxels)
+    (series / "Image-3").write_bytes(b"")
+    with pytest.raises(TpufitError, match="Image-3: it is not DICOM"):
+        pack(tmp_path / "in", tmp_path / "again")
+    with pytest.raises(TpufitError, match="Image-3: it is not DICOM"):
+        extract(dataset.features, find_examples(dataset.features, series)[0].raw)
+
+
+def test_a_sequence_spelled_two_ways_is_one_channel(tmp_path):
+    for name in ("p1/FLAIR", "p1/T1w", "p2/flair", "p2/T1w"):
+        write_series(tmp_path / "in" / name, random_voxels((2, 3, 3)))
+    assert pack(tmp_path / "in", tmp_path / "out").features["channels"] == ["FLAIR", "T1w"]
+
+
+def test_questions_are_found_beside_a_sample_submission(pack_text):
+    answers = {"text": ["good"], "answer_start": [2]}
+    record = {"id": "q", "question": "film", "context": "a good film", "answers": answers}
+    files = {"sample_submission.csv": "id,answer\nq,\n", "train.jsonl": json.dumps(record)}
+    assert pack_text(files, length=32).features["kind"] == "question_answering"
+
+
+@pytest.mark.parametrize("cell", [b"\xff\xd8 \0", {"bytes": b"\xff\xd8", "path": None}])
+def test_parquet_bytes_are_text_only_if_they_read_as_text(tmp_path, cell):
+    def pack_column(values):
+        pq.write_table(pa.table({"content": values, "label": [0, 1]}), tmp_path / "a.parquet")
+        tokenizer = write_tokenizer(tmp_path / "tokenizer")
+        return pack(tmp_path / "a.parquet", tmp_path / "out", tokenizer=tokenizer, length=5)
+
+    with pytest.raises(TpufitError, match=r"content of .* holds binary or nested data"):
+        pack_column([cell, cell])
+    assert pack_column(["a café".encode(), b"bad"])[0]["x"].tolist() == [2, 4, 9, 3, 0]
+
+
+def test_a_model_of_table_rows_reads_a_folder_of_documents(pack_text, tmp_path):
+    spec = pack_text({"a.csv": "text,label\na film,0\nbad day,1\n"}, "a.csv", length=6).features
+    (tmp_path / "test").mkdir()
+    for name, text in {"one.txt": "a good\nfilm", "two.txt": "bad"}.items():
+        (tmp_path / "test" / name).write_text(text)
+    found = {
+        e.id: extract(spec, e.raw)["x"].tolist() for e in find_examples(spec, tmp_path / "test")
+    }
+    assert found == {"one": [2, 4, 5, 7, 3, 0], "two": [2, 6, 3, 0, 0, 0]}
+    (tmp_path / "in/submission.csv").write_text("id,label\n0,1\n1,1\n")
+    assert len(find_examples(spec, tmp_path / "in")) == 2

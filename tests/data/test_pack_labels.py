@@ -219,3 +219,32 @@ def test_a_patient_column_groups_without_being_stored(packed, tmp_path):
     assert sorted(part.ids for part in dataset.split(0.5)) == [["007", "300"], ["010", "4000"]]
     assert not any(b"Jones" in file.read_bytes() for file in (tmp_path / "out").iterdir())
     assert packed(table, group="none").groups is None
+
+
+def test_a_loose_file_above_the_split_folders_is_left_out(packed, capsys):
+    files = ["cover.png", "data/train/cat/1.png", "data/train/dog/2.png", "data/val/dog/3.png"]
+    assert labels_by_id(packed(files=files).splits["validation"]) == {"3": "dog"}
+    assert "lie in no split: cover.png" in capsys.readouterr().err
+
+
+def test_classes_that_sound_like_splits_stay_classes(packed, tmp_path):
+    others = ["bus/1.png", "cab/2.png", "van/3.png"]
+    dataset = packed(files=[*others, "bullet_train/4.png", "test_tube/5.png"])
+    assert dataset.classes == ("bullet_train", "bus", "cab", "test_tube", "van")
+    source = write_images(tmp_path / "parts", *others, "train_images/4.png", "test_images/5.png")
+    dataset = pack(source, tmp_path / "other")
+    assert (dataset.ids, dataset.splits["test"].ids) == (["4"], ["5"])
+
+
+@pytest.mark.parametrize("degrees", [["very"], ["very", "somewhat", "not"]])
+def test_degrees_of_a_class_are_not_tags(packed, degrees):
+    names = ["good", "bad", *(f"{how} {what}" for how in degrees for what in ("good", "bad"))]
+    table = "id,label\n" + "".join(f"{n},{name}\n" for n, name in enumerate(names))
+    dataset = packed(table, [f"{n}.png" for n in range(len(names))])
+    assert (dataset.features["task"], dataset.classes) == ("classes", tuple(sorted(names)))
+
+
+@pytest.mark.parametrize("name", ["Subject", "2"])
+def test_the_label_is_not_also_the_group(packed, name):
+    dataset = packed(column("art", "law", "art", "law", header="subject"), label_column=name)
+    assert [sorted(y_of(part)) for part in dataset.split(0.5)] == [[0, 1], [0, 1]]

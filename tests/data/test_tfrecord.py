@@ -353,3 +353,13 @@ def test_only_an_earlier_output_is_overwritten(written, tmp_path):
     assert len(write_tfrecords(dataset, written, overwrite=True)) == 2
     (written / "notes.txt").write_text("mine")
     assert refusal(write_tfrecords, dataset, written, overwrite=True).code == "output-exists"
+
+
+def test_images_beside_records_are_counted_or_chosen_by_their_labels(tmp_path, capsys):
+    write(tmp_path / "in/train.tfrec", rows())
+    (tmp_path / "in/a.png").write_bytes(png(2, 2))
+    (tmp_path / "in/train.csv").write_text("id,label\na,cat\n")
+    assert len(tpufit.pack(tmp_path / "in", tmp_path / "records")) == 10
+    assert "left out: 1 .png" in capsys.readouterr().err
+    images = tpufit.pack(tmp_path / "in", tmp_path / "images", labels=tmp_path / "in/train.csv")
+    assert images.ids == ["a"]

@@ -125,3 +125,13 @@ def test_any_bytes_give_a_rectangle_or_a_clear_error(tmp_path_factory, content, 
 def test_a_broken_table_says_where(tmp_path, name, content, problem):
     with pytest.raises(TpufitError, match=problem):
         read(tmp_path, content, name)
+
+
+def test_an_empty_cell_of_a_lone_column_keeps_its_row(tmp_path):
+    (tmp_path / "test.csv").write_text('text\ngood\n""\n\n \nbad\n""\n')
+    assert read_table(tmp_path / "test.csv").rows == [["good"], [""], ["bad"], [""]]
+
+
+def test_records_without_keys_are_no_rows(tmp_path):
+    (tmp_path / "a.json").write_text("[{}]")
+    assert read_table(tmp_path / "a.json").rows == []

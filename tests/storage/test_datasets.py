@@ -104,3 +104,12 @@ def test_a_packed_dataset_is_uploaded_as_it_is(bucket, tmp_path):
 def test_a_wrong_path_is_named(bucket):
     with pytest.raises(tpufit.TpufitError, match=f"{bucket.url}/typo is not a tpufit dataset"):
         tpufit.Dataset(f"{bucket.url}/typo")
+
+
+def test_a_bad_file_is_named_by_its_place_in_the_bucket(root):
+    (root / "raw/a.png").write(b"text")
+    with pytest.raises(tpufit.TpufitError) as caught:
+        tpufit.pack(f"{root}/raw", f"{root}/packed")
+    assert f"{root}/raw/a.png: it is not an image.\nNothing was written to {root}/packed." in str(
+        caught.value
+    )

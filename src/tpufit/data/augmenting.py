@@ -25,7 +25,17 @@ def takes_stored(augment: Augment) -> bool:
 
 def augmented(augment: Augment, example: Stored, rng: np.random.Generator) -> Arrays:
     """`example` with the entries that `augment` returned."""
-    result = augment(dict(example), rng)
+    try:
+        result = augment(dict(example), rng)
+    except TypeError as error:
+        # With no frame below this one, the call itself failed and not the user's code.
+        if error.__traceback__ and error.__traceback__.tb_next:
+            raise
+        raise TpufitError(
+            "bad-augment",
+            f"augment cannot be called: {error}.",
+            "Give it two arguments, (example, rng): a dict of arrays and a NumPy generator.",
+        ) from error
     if not isinstance(result, dict | Mapping):
         raise TpufitError(
             "bad-augment",

@@ -18,7 +18,7 @@ from tpufit.data.manifest import MANIFEST_FILE, Manifest, digest, read_dataset_m
 from tpufit.data.shard_files import file_opener
 from tpufit.data.staging import staging_folders
 from tpufit.data.stored_columns import StoredColumn, read_ids
-from tpufit.files import PathLike
+from tpufit.files import PathLike, check_path
 from tpufit.storage.bucket_path import BucketPath
 
 # Columns of small rows are copied into memory up to this total, and mapped beyond it.
@@ -45,6 +45,7 @@ class Dataset(IndexedSource):
     """
 
     def __init__(self, path: PathLike) -> None:
+        check_path("The dataset", path)
         locate = locator(path)
         fix = f"If it holds raw data, pack it first: tpufit pack {path} packed"
         if is_local(path) and any(folder.exists() for folder in staging_folders(Path(path))):

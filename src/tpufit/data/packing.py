@@ -1,9 +1,10 @@
 """`pack`: raw data to a packed dataset."""
 
+import contextlib
 import dataclasses
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from tpufit.console import Progress, say
 from tpufit.data.arrays import ArraySource
 from tpufit.data.columns import columns_to_json
 from tpufit.data.dataset import Dataset
-from tpufit.data.discovery.detection import plan_source
+from tpufit.data.discovery.detection import describe_left_out, plan_source
 from tpufit.data.discovery.options import RawOptions
 from tpufit.data.discovery.report import Report, say_skipped
 from tpufit.data.indexed import IndexedSource
@@ -25,8 +26,8 @@ from tpufit.data.store import MANIFEST_FILE, DatasetWriter
 from tpufit.data.tfrecord import check_output, find_tfrecords, pack_tfrecords, write_tfrecords
 from tpufit.data.tfrecord.description import DESCRIPTION_FILE
 from tpufit.errors import TpufitError, check_choice
-from tpufit.features.listing import list_files
-from tpufit.files import PathLike
+from tpufit.features.listing import KNOWN_SUFFIXES, TABLE_SUFFIXES, list_files, suffix_of
+from tpufit.files import PathLike, check_path, explaining_os_errors
 from tpufit.storage.bucket_path import BucketPath
 from tpufit.storage.folders import local_copy, publishing, upload_folder
 
@@ -99,7 +100,9 @@ def pack(
         tokenizer=tokenizer,
         length=length,
     )
-    pack_as("arrow", source, out, options, skip_bad=skip_bad, overwrite=overwrite)
+    check_path("out", out)
+    with explaining_os_errors():
+        pack_as("arrow", source, out, options, skip_bad=skip_bad, overwrite=overwrite)
     return Dataset(out)
 
 
@@ -117,7 +120,9 @@ def pack_as(
             return _describe(dataset, report)
         with publishing(out, MANIFEST_FILE, replace=overwrite) as folder:
             check_target(folder, overwrite)
-            return _describe(_pack(source, folder, options, report, skip_bad, overwrite), report)
+            with _naming(folder, out):
+                dataset = _pack(source, folder, options, report, skip_bad, overwrite)
+            return _describe(dataset, report)
     with publishing(out, DESCRIPTION_FILE, replace=overwrite) as folder:
         check_output(folder, overwrite)
         folder.resolve().parent.mkdir(parents=True, exist_ok=True)
@@ -126,7 +131,8 @@ def pack_as(
                 options.for_kind("packed")
                 dataset = Dataset(local)
             else:
-                dataset = _pack(source, Path(scratch, "packed"), options, report, skip_bad, False)
+                with _naming(packed := Path(scratch, "packed"), out):
+                    dataset = _pack(source, packed, options, report, skip_bad, False)
             files = write_tfrecords(dataset, folder, overwrite=overwrite)
             return _describe(dataset, report) | {"files": [file.name for file in files]}
 
@@ -148,14 +154,21 @@ def _pack(
             f"{source} is packed already.",
             f"Use it: tpufit train {source} --out run",
         )
-    if options.kind is None and find_tfrecords(path):
+    with _naming(path, source):
+        return _pack_files(path, out, options, report, skip_bad, overwrite)
+
+
+def _pack_files(
+    path: Path, out: Path, options: RawOptions, report: Report, skip_bad: bool, overwrite: bool
+) -> Dataset:
+    if _is_for_tfrecords(path, out, options):
         options = options.for_kind("TFRecord")
         label = ",".join(options.label_column) if options.label_column else None
         return pack_tfrecords(
             path, out, size=options.size, label=label, skip_bad=skip_bad, overwrite=overwrite
         )
     if not path.exists():
-        raise TpufitError("no-examples", f"{source} does not exist.", "Check the path.")
+        raise TpufitError("no-examples", f"{path} does not exist.", "Check the path.")
     if options.labels:
         options = dataclasses.replace(options, labels=local_copy(options.labels))
     plan = plan_source(path, _files_of(path, out), options, report)
@@ -165,6 +178,31 @@ def _pack(
     if dataset.columns["x"].is_ragged and plan.spec["kind"] != "image":
         say("The examples differ in size. To train on them, pack again with --size.")
     return dataset
+
+
+@contextlib.contextmanager
+def _naming(local: Path, given: PathLike) -> Iterator[None]:
+    """Let errors speak of the place that the user named, and not of its local stand-in."""
+    try:
+        yield
+    except TpufitError as error:
+        # A full disk is the local one.
+        if local != Path(given) and error.code != "disk-full":
+            name = os.fspath(given).rstrip("/")
+            error.message = error.message.replace(str(local), name)
+            error.fix = error.fix.replace(str(local), name)
+        raise
+
+
+def _is_for_tfrecords(path: Path, out: Path, options: RawOptions) -> bool:
+    """Competitions ship their data in both forms. A table of labels can only mean the files."""
+    if options.kind or not find_tfrecords(path):
+        return False
+    files = _files_of(path, out) if path.is_dir() else []
+    others = [file for file in files if suffix_of(file.name) in KNOWN_SUFFIXES - TABLE_SUFFIXES]
+    if others and not options.labels:
+        say(f"{describe_left_out(others)} With --kind, they are packed and the TFRecords are not.")
+    return not (others and options.labels)
 
 
 def _is_path(source: Any) -> bool:

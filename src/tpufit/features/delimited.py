@@ -13,6 +13,8 @@ from tpufit.features.listing import KNOWN_SUFFIXES, suffix_of
 
 # In order of preference: a tab is seldom part of a value, and a comma often is.
 _DELIMITERS = "\t;,|"
+# A character that text does not hold leaves only the quotes to parse.
+_ONE_COLUMN = "\x1f"
 _SAMPLED_CHARACTERS = 1 << 18
 _MOST_CELL_CHARACTERS = (1 << 31) - 1
 
@@ -34,8 +36,7 @@ def split_rows(path: Path, text: str) -> list[Row]:
     if delimiter is None and is_plain_text:
         lines = enumerate(text.split("\n"), 1)
         return [Row(number, [line.strip()]) for number, line in lines if line.strip()]
-    # With one column, a character that text does not hold leaves only the quotes to parse.
-    return _parse(path, text, delimiter or "\x1f")
+    return _parse(path, text, delimiter or _ONE_COLUMN)
 
 
 def usual_width(rows: list[Row]) -> int:
@@ -68,7 +69,7 @@ def _lists_files_and_labels(text: str) -> bool:
 
 def _parse(path: Path, text: str, delimiter: str) -> list[Row]:
     literal = []
-    if delimiter in "\t\x1f":
+    if delimiter in ("\t", _ONE_COLUMN):
         literal = list(_rows(text, delimiter, quoting=csv.QUOTE_NONE))
     is_regular = len({len(row.cells) for row in literal}) == 1
     # A space after a closing quote is an error to the strict parser.
@@ -94,9 +95,11 @@ def _parse(path: Path, text: str, delimiter: str) -> list[Row]:
 
 def _rows(text: str, delimiter: str, **options: Any) -> Iterator[Row]:
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, **options)
+    # With one column, a pair of quotes is an empty cell, and later rows are numbered after it.
+    lines = text.split("\n") if delimiter == _ONE_COLUMN else []
     line = 1
     for cells in reader:
         stripped = [cell.strip().strip("\u200b") for cell in cells]
-        if any(stripped):
+        if any(stripped) or lines[line - 1 : line] == ['""']:
             yield Row(line, stripped)
         line = reader.line_num + 1

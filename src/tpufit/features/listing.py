@@ -1,6 +1,7 @@
 """Which files below a folder can be examples, and what each example is called."""
 
 import os
+import re
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,9 @@ KNOWN_SUFFIXES = (
     | NIFTI_SUFFIXES
     | DICOM_SUFFIXES
     | TABLE_SUFFIXES
+)
+NAMED_AS_TFRECORD = re.compile(
+    r"\.(tfrecords?|tfrec|tfr|records?)([-.]\d+(-of-\d+)?)?(\.gz)?$", re.I
 )
 
 _LITTER = frozenset(
@@ -78,16 +82,30 @@ def _is_paperwork(name: str) -> bool:
     return parts[-1] in _PAPERWORK
 
 
-def is_dicom(path: Path) -> bool:
+def dicom_among(files: Sequence[Path]) -> set[Path]:
+    """The DICOM files. One that is numbered like them is a slice too, however damaged it is."""
+
+    def numbering(file: Path) -> tuple[Path, str]:
+        return file.parent, re.sub(r"\d+", "0", file.name)
+
+    found = set(filter(_is_dicom, files))
+    usual = {numbering(file) for file in found if suffix_of(file.name) not in DICOM_SUFFIXES}
+    return found | {file for file in files if usual and numbering(file) in usual}
+
+
+def _is_dicom(path: Path) -> bool:
     """Scanners often write no extension, so a file of no known type is asked for its signature."""
     suffix = suffix_of(path.name)
     if suffix in KNOWN_SUFFIXES:
         return suffix in DICOM_SUFFIXES
     try:
         with path.open("rb") as file:
-            return file.read(132)[128:] == b"DICM"
+            head = file.read(512)
     except OSError:
         return False
+    # Older files have no signature. They start with group 2 or 8, which has one of DICOM's UIDs.
+    is_bare = head.startswith((b"\x02\0", b"\x08\0")) and b"1.2.840.10008." in head
+    return head[128:132] == b"DICM" or is_bare
 
 
 def name_examples(root: Path, paths: Sequence[Path], raws: Sequence[Any]) -> list[Example]:
@@ -99,3 +117,16 @@ def name_examples(root: Path, paths: Sequence[Path], raws: Sequence[Any]) -> lis
         if len(set(ids)) < len(ids):
             ids = relative
     return [Example(name, raw) for name, raw in zip(ids, raws, strict=True)]
+
+
+def join_examples(roots: Sequence[Path], found: Sequence[Sequence[Example]]) -> list[Example]:
+    """The examples of several places. If their ids repeat, each says where it is from."""
+    examples = [example for each in found for example in each]
+    if len(roots) == 1 or len({example.id for example in examples}) == len(examples):
+        return examples
+    joined = []
+    for root, each in zip(roots, found, strict=True):
+        is_itself = [example.id for example in each] == [without_suffix(root.name)]
+        folder = root.parent if is_itself else root
+        joined += [Example((folder / name).as_posix(), raw) for name, raw in each]
+    return joined

@@ -11,7 +11,7 @@ from tpufit.features.dicom_files import frame_count, identifier, read_header
 from tpufit.features.listing import (
     ARRAY_SUFFIXES,
     NIFTI_SUFFIXES,
-    is_dicom,
+    dicom_among,
     suffix_of,
     without_suffix,
 )
@@ -58,10 +58,11 @@ def path_of(raw: Scan | Sequences) -> Path:
 def find_scans(files: Sequence[Path]) -> list[Scan]:
     scans: list[Scan] = []
     slices: defaultdict[Path, list[Path]] = defaultdict(list)
+    dicom = dicom_among(files)
     for file in files:
         if suffix_of(file.name) in ARRAY_SUFFIXES | NIFTI_SUFFIXES:
             scans.append(file)
-        elif is_dicom(file):
+        elif file in dicom:
             slices[file.parent].append(file)
     apart = {folder: _stand_alone(each) for folder, each in slices.items() if len(each) > 1}
     # A folder with a single file is taken the way the others are.
@@ -116,10 +117,12 @@ def channel_name(scan: Scan) -> str:
 def guess_channels(scans: Sequence[Scan], root: Path) -> list[str] | None:
     """The sequence names, if the scans are laid out as PATIENT/SEQUENCE and not as CLASS/SCAN."""
     by_folder: defaultdict[Path, set[str]] = defaultdict(set)
+    spellings: dict[str, str] = {}
     for scan in scans:
         if path_of(scan) == root:
             return None
-        by_folder[path_of(scan).parent].add(channel_name(scan))
+        name = channel_name(scan)
+        by_folder[path_of(scan).parent].add(spellings.setdefault(name.casefold(), name))
     counts = Counter(name for names in by_folder.values() for name in names)
     names = sorted(counts)
     if len(names) > _MOST_CHANNELS:

@@ -86,6 +86,8 @@ def _numbered(width: int) -> list[str]:
 
 def _from_records(path: Path, records: list[tuple[int, Record]]) -> Table:
     keys = dict.fromkeys(key for _, record in records for key in record)
+    if not keys:
+        return Table(path, [], [], [], has_header=False)
     spellings: dict[str, list[str]] = {}
     for key in keys:
         spellings.setdefault(key.strip().casefold(), []).append(key)
@@ -98,6 +100,8 @@ def _from_records(path: Path, records: list[tuple[int, Record]]) -> Table:
 
 
 def _cell(value: Any) -> str:
+    if isinstance(value, bytes):  # Some writers of Parquet do not mark their strings as such.
+        value = value.decode(errors="replace")
     if isinstance(value, str):
         return value.replace("\r\n", "\n").strip()
     if isinstance(value, list | dict):
@@ -143,7 +147,7 @@ def _is_comment(row: Row, width: int) -> bool:
 
 
 def _is_total(row: Row) -> bool:
-    name, *sums = filter(None, row.cells)
+    name, *sums = [cell for cell in row.cells if cell] or [""]
     return plain_name(name) in _TOTALS and bool(sums) and all(map(_NUMBER.fullmatch, sums))
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from tpufit.errors import TpufitError
-from tpufit.features.bad_files import decoding
+from tpufit.features.bad_files import decoding, unless_bad
 from tpufit.features.column_names import ID_NAMES, TEXT_NAMES, TEXT_PAIRS, plain_name
 from tpufit.features.listing import TABLE_SUFFIXES, list_files, name_examples, suffix_of
 from tpufit.features.spec import Example, FeatureSpec
@@ -23,17 +23,33 @@ _SAMPLED_ROWS = 1000
 
 
 def find(spec: FeatureSpec, path: Path) -> list[Example]:
-    if not spec["text_columns"] and (path.is_dir() or suffix_of(path.name) == ".txt"):
-        files = list_files(path, {".txt"})
-        return name_examples(path, files, files)
+    files = list_files(path, TABLE_SUFFIXES)
+    documents = [file for file in files if suffix_of(file.name) == ".txt"]
+    tables = [file for file in files if "submission" not in file.name.lower()] or files
+    if _are_documents(spec, documents, tables):
+        return name_examples(path, documents, documents)
     examples: list[Example] = []
-    for file in list_files(path, TABLE_SUFFIXES):
+    for file in tables:
         table = read_table(file, header_names=spec["text_columns"])
         columns = _trained_columns(spec, table)
         ids = row_ids(table, id_column(table, spec["id_column"]), first=len(examples))
         for name, row in zip(ids, table.rows, strict=True):
             examples.append(Example(name, tuple(row[column] for column in columns)))
     return examples
+
+
+def _are_documents(spec: FeatureSpec, documents: Sequence[Path], tables: Sequence[Path]) -> bool:
+    """Whether each .txt file is one text, and not a text to a line."""
+    if not spec["text_columns"]:
+        return bool(documents)
+    are_alone = len(documents) > 1 and set(tables) <= set(documents)
+    return are_alone and len(spec["text_columns"]) == 1 and not all(map(has_columns, documents))
+
+
+def has_columns(file: Path) -> bool:
+    with unless_bad(), decoding(file, "text"), file.open("rb") as content:
+        return b"\t" in content.readline(1 << 16).strip()
+    return False
 
 
 def extract(spec: FeatureSpec, raw: RawText) -> dict[str, np.ndarray]:

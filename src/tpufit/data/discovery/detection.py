@@ -13,10 +13,11 @@ from tpufit.data.discovery.texts import plan_tables, text_spec
 from tpufit.data.discovery.volume_survey import volume_spec
 from tpufit.errors import TpufitError
 from tpufit.features import listing, scans
-from tpufit.features.bad_files import decoding, unless_bad
+from tpufit.features.bad_files import unless_bad
 from tpufit.features.kinds import KINDS, kind_module
 from tpufit.features.listing import suffix_of
 from tpufit.features.spec import Example, FeatureSpec, extract, find_examples, image_spec, new_spec
+from tpufit.features.text import has_columns
 
 DEFAULT_FRAMES = 16
 
@@ -35,23 +36,18 @@ _LEAST_DOCUMENTS = 4
 def plan_source(source: Path, files: Sequence[Path], options: RawOptions, report: Report) -> Plan:
     """`files` are those below `source`, or `source` alone if it is a file."""
     by_kind: dict[str | None, list[Path]] = {}
+    dicom = listing.dicom_among(files)
     for file in files:
-        kind = _KIND_OF_SUFFIX.get(suffix_of(file.name))
-        by_kind.setdefault(kind or ("volume" if listing.is_dicom(file) else None), []).append(file)
+        kind = "volume" if file in dicom else _KIND_OF_SUFFIX.get(suffix_of(file.name))
+        by_kind.setdefault(kind, []).append(file)
     kind = _choose_kind(source, by_kind, options)
     own = by_kind[kind]
     tables = by_kind.get("text", [])
     documents = [file for file in tables if kind == "text" and _is_document(file, source)]
     if len(documents) >= _LEAST_DOCUMENTS:
         own, tables = documents, sorted(set(tables) - set(documents))
-    if ignored := Counter(
-        suffix_of(file.name) or "no extension"
-        for other, each in by_kind.items()
-        if other not in (kind, "text")
-        for file in each
-    ):
-        kinds = some_of([f"{count:,} {suffix}" for suffix, count in ignored.most_common()])
-        report.notes.append(f"Files of other kinds are left out: {kinds}.")
+    if ignored := [f for other in by_kind if other not in (kind, "text") for f in by_kind[other]]:
+        report.notes.append(describe_left_out(ignored))
     if kind == "text" and own is not documents:
         return _plan_records(source, own, options, report) or plan_tables(
             source, own, options.for_kind(kind), report
@@ -60,6 +56,12 @@ def plan_source(source: Path, files: Sequence[Path], options: RawOptions, report
         return plan_stacks(source, own, options, report)
     root = source if source.is_dir() else source.parent
     return _plan_files(root, kind, own, tables, options.for_kind(kind), report)
+
+
+def describe_left_out(files: Sequence[Path]) -> str:
+    suffixes = Counter(suffix_of(file.name) or "no extension" for file in files)
+    kinds = some_of([f"{count:,} {suffix}" for suffix, count in suffixes.most_common()])
+    return f"Files of other kinds are left out: {kinds}."
 
 
 def _choose_kind(source: Path, by_kind: dict[str | None, list[Path]], options: RawOptions) -> str:
@@ -91,11 +93,7 @@ def _choose_kind(source: Path, by_kind: dict[str | None, list[Path]], options: R
 def _is_document(file: Path, source: Path) -> bool:
     if suffix_of(file.name) != ".txt" or not source.is_dir():
         return False
-    if file.parent != source:
-        return True
-    with unless_bad(), decoding(file, "text"), file.open("rb") as content:
-        return b"\t" not in content.readline(1 << 16).strip()
-    return True
+    return file.parent != source or not has_columns(file)
 
 
 def _plan_files(
@@ -164,10 +162,13 @@ def _plan_records(
     """A plan for files of a kind that knows its own format and labels, if these are such."""
     modules = {kind: kind_module(kind) for kind in KINDS} if options.kind is None else {}
     for kind, module in modules.items():
-        if not hasattr(module, "recognises") or not module.recognises(files[0]):
+        own = list(filter(module.recognises, files)) if hasattr(module, "recognises") else []
+        others = sorted(set(files) - set(own))
+        if not own or (files[0] in others and any(split_named(f.name) == TRAIN for f in others)):
             continue
         options.for_kind(kind)
-        own = [file for file in files if module.recognises(file)]
+        if others:
+            report.notes.append(describe_left_out(others))
         named = [split_named(file.name) for file in own]
         splits = [name or TRAIN if TRAIN in named else TRAIN for name in named]
         spec = module.make_spec(

@@ -13,6 +13,7 @@ from tpufit.data.discovery.plan import TRAIN, Entry, Labelling, split_named
 from tpufit.data.discovery.report import Report, counted, some_of
 from tpufit.data.discovery.targets import Label
 from tpufit.errors import TpufitError
+from tpufit.features.array_files import words_of
 from tpufit.features.listing import name_examples
 
 LABELS_FROM_FOLDERS = Path("folders")
@@ -63,21 +64,31 @@ def label_files(
 
 
 def _by_split(paths: Sequence[Parts], report: Report) -> dict[str, list[int]]:
-    """Folders are splits if there is one for training and another: `train` alone is a class."""
     depth = _shared_depth(paths)
     folders = {parts[depth] for parts in paths if len(parts) > depth + 1}
     splits = {folder: split_named(folder) for folder in folders}
-    if TRAIN not in splits.values() or len(set(splits.values()) - {None}) < 2:
+    if not _are_splits(splits):
         return {TRAIN: list(range(len(paths)))}
     members: dict[str | None, list[int]] = {}
     for index, parts in enumerate(paths):
-        members.setdefault(splits.get(parts[depth]), []).append(index)
+        split = splits[parts[depth]] if len(parts) > depth + 1 else None
+        members.setdefault(split, []).append(index)
     if strays := members.get(None):
-        names = sorted({paths[index][depth] for index in strays})
+        names = sorted({paths[index][: depth + 1][-1] for index in strays})
         report.notes.append(
             f"Left out {counted(strays, 'example')} that lie in no split: {some_of(names)}."
         )
     return {split: indices for split, indices in members.items() if split}
+
+
+def _are_splits(splits: dict[str, str | None]) -> bool:
+    """There must be a folder for training and another: `train` alone is a class."""
+    named = [folder for folder, split in splits.items() if split]
+    if TRAIN not in splits.values() or len({splits[folder] for folder in named}) < 2:
+        return False
+    # Among many other folders, `bullet_train` and `test_tube` are classes too.
+    rests = {tuple(word for word in words_of(name) if not split_named(word)) for name in named}
+    return 2 * len(named) >= len(splits) or len(rests) < len(named)
 
 
 def _class_folders(entries: Sequence[Entry], paths: Sequence[Parts]) -> list[str | None]:

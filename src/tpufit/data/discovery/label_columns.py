@@ -69,7 +69,10 @@ def group_column(table: Table, options: RawOptions) -> int | None:
         return None
     if options.group:
         return table.column(options.group)
-    return next(iter(table.find(GROUP_NAMES)), None)
+    # Grouped by its label, each class would lie wholly on one side of a split.
+    names = options.label_column or ()
+    labels = {*table.find(names), *(int(name) - 1 for name in names if name.isdecimal())}
+    return next((column for column in table.find(GROUP_NAMES) if column not in labels), None)
 
 
 def split_column(table: Table) -> int | None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from tpufit.data.discovery.label_columns import group_column, label_columns, read_labels
 from tpufit.data.discovery.label_tables import LabelTables
+from tpufit.data.discovery.matching import NameIndex, id_parts
 from tpufit.data.discovery.options import RawOptions
 from tpufit.data.discovery.plan import SPLITS, TRAIN, Entry, Labelling, Plan, assemble, split_named
 from tpufit.data.discovery.report import Report, counted, some_of
@@ -59,7 +60,10 @@ def are_stacks(source: Path, files: Sequence[Path]) -> bool:
     words = [frozenset(words_of(without_suffix(file.name))) for file in files]
     roles = INPUT_WORDS | _LABEL_WORDS | _GROUP_WORDS | _ID_WORDS
     is_named = len(set(words)) == len(files) and all(each & roles for each in words)
-    if not source.is_dir() or (is_named and any(each & _LABEL_WORDS for each in words)):
+    has_parts = any(each & _LABEL_WORDS for each in words) or all(
+        split_named(file.name) for file in files
+    )
+    if not source.is_dir() or (is_named and has_parts):
         return True
     try:
         stacks = _stacks(files[:1])
@@ -216,11 +220,18 @@ def _label_from_table(
         entry.label = None
     table = read_table(path, options.label_column or ())
     column = id_column(table, options.id_column)
-    ids = set() if column is None else set(table.values(column))
-    known = ids & {entry.example.id for entry in entries}
-    if ids and known == ids:
-        tables = LabelTables(source, entries, [(e.example.id,) for e in entries], options, report)
-        return tables.apply([table])
+    paths = [id_parts(entry.example.id) for entry in entries]
+    index = NameIndex.of_examples(paths, [TRAIN] * len(paths))
+    if all(entry.example.id == str(row) for row, entry in enumerate(entries)):
+        # Ids that count from 1 are mostly row numbers too, so every one has to be.
+        ids = set() if column is None else set(table.values(column))
+        by_id = bool(ids) and index.count_known(ids) == len(ids)
+    else:
+        known = (index.count_known(table.values(c)) for c in range(len(table.header)))
+        is_named = len(table.header) > 1 and 2 * max(known) > len(table.rows)
+        by_id = column is not None or is_named
+    if by_id:
+        return LabelTables(source, entries, paths, options, report).apply([table])
     return _label_in_order(table, entries, options)
 
 

@@ -146,9 +146,11 @@ def _lists_tags(cells: Collection[str]) -> bool:
         if separator in "|;" and (tags & set(cells) or len(tags) < sum(map(len, lists))):
             return True
         # Names hold commas and spaces too, but their words seldom stand alone or recombine.
-        if lists and len(tags & set(cells)) > len(tags) / 2:
-            return True
-        if tags & set(cells) and len(tags) < len(lists):
+        alone = tags & set(cells)
+        # In `very good` and `not bad`, one word is a class and the other its degree.
+        if all(len(each) <= 2 and len(alone.intersection(each)) < 2 for each in lists):
+            continue
+        if len(alone) > len(tags) / 2 or (alone and len(tags) < len(lists)):
             return True
     return False
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -29,6 +30,7 @@ _LONGEST_DEFAULT = 512
 _LENGTH_STEP = 16
 _COVERED_PERCENT = 99
 _SAMPLED_TEXTS = 5000
+_NOT_PROSE = re.compile(r'\0|\A\{"\w+": ')
 
 
 def plan_tables(source: Path, files: Sequence[Path], options: RawOptions, report: Report) -> Plan:
@@ -157,6 +159,14 @@ def _refuse_other_than_text(table: Table, column: int, options: RawOptions) -> N
             "no-examples",
             f"{table.path} lists files, such as {sample[0]}, and not text.",
             f"Pack the folder that holds them: tpufit pack FOLDER OUT --labels {table.path}",
+        )
+    if sum(bool(_NOT_PROSE.search(cell)) for cell in sample) > len(sample) / 2:
+        raise TpufitError(
+            "no-examples",
+            f"The column {table.header[column]} of {table.path} holds binary or nested data, "
+            f"such as {sample[0]!r:.60}.",
+            "Name a column of text with --text-column. To pack images that lie in a table, save "
+            "them as files or pass a Python dataset to tpufit.pack.",
         )
     has_sentences = any(" " in cell or not cell.isascii() for cell in sample)
     if not has_sentences and not table.find(["text"]) and options.kind != "text":

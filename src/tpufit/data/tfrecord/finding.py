@@ -7,10 +7,8 @@ from pathlib import Path
 
 from tpufit.data.tfrecord.description import Shard
 from tpufit.data.tfrecord.framing import starts_with_a_record
+from tpufit.features.listing import NAMED_AS_TFRECORD
 
-_NAMED_AS_TFRECORD = re.compile(
-    r"\.(tfrecords?|tfrec|tfr|records?)([-.]\d+(-of-\d+)?)?(\.gz)?$", re.I
-)
 _NAMED_AS_SHARD = re.compile(r"\d+-of-\d+(\.gz)?$")
 _SPLIT_WORDS = {
     "": ("train", "training"),
@@ -23,7 +21,7 @@ _FOLDERS_DEEP = 3
 def find_tfrecords(path: Path) -> list[Path]:
     """The TFRecord files that `path` names: one file, a pattern with `*`, or a folder."""
     if path.is_file():
-        return [path] if _NAMED_AS_TFRECORD.search(path.name) or starts_with_a_record(path) else []
+        return [path] if NAMED_AS_TFRECORD.search(path.name) or starts_with_a_record(path) else []
     if not path.exists():
         matches = sorted(map(Path, glob.glob(str(path))))  # noqa: PTH207 - may be absolute
         return [file for match in matches if match.exists() for file in find_tfrecords(match)]
@@ -37,7 +35,7 @@ def find_tfrecords(path: Path) -> list[Path]:
 
 
 def _is_among_others(file: Path) -> bool:
-    if _NAMED_AS_TFRECORD.search(file.name):
+    if NAMED_AS_TFRECORD.search(file.name):
         return file.is_file()
     return bool(_NAMED_AS_SHARD.search(file.name)) and starts_with_a_record(file)
 
