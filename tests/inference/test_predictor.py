@@ -11,10 +11,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import typer
-from support.bundles import colour_bundle, read_rows, save_image
+from support.bundles import colour_bundle, make_bundle, read_rows, save_image
 
 import tpufit
 from tpufit.cli import app
+from tpufit.data.columns import Column
+from tpufit.features.spec import new_spec
 from tpufit.inference import runtimes
 from tpufit.inference.script import build_parser
 
@@ -191,3 +193,40 @@ def test_help_and_onnx_prediction_import_neither_jax_nor_keras(tmp_path):
     done = subprocess.run([sys.executable, "-c", code, FIXTURE], cwd=tmp_path, capture_output=True)
     assert done.returncode == 0, done.stderr
     assert [label for _, label in read_rows(tmp_path / "submission.csv")[1:]] == ["0", "1", "0"]
+
+
+def test_damage_to_the_preprocessing_is_refused_but_classes_may_be_renamed(tmp_path):
+    bundle = colour_bundle(tmp_path / "bundle")
+    features = edit_manifest(bundle, classes=["r", "g", "b"])["features"]
+    assert tpufit.Predictor(bundle).classes == ("r", "g", "b")
+    edit_manifest(bundle, features=features | {"size": [4, 5]})
+    assert "bundle.json is damaged" in refusal("damaged-bundle", bundle)
+
+
+@pytest.mark.parametrize(("kind", "shape"), [("volume", (2, 3, 4, 1)), ("image", (3, 4, 3))])
+def test_arrays_may_lack_the_channels_that_pack_added(tmp_path, kind, shape):
+    inputs, spec = {"x": Column(shape, "uint8")}, new_spec(kind, size=None, window=None, formats=[])
+    bundle = make_bundle(tmp_path / "bundle", lambda x: x.astype("float32"), inputs, features=spec)
+    x = np.arange(2 * np.prod(shape[:-1]), dtype="uint8").reshape(2, *shape[:-1])
+    for given in (x, x[..., None], {"x": x, "group": np.arange(2)}):
+        expected = np.repeat(x[..., None], shape[-1], -1)
+        np.testing.assert_array_equal(tpufit.Predictor(bundle).predict(given), expected)
+
+
+@pytest.mark.parametrize("given", ["test", "test/00.tfrec"])
+def test_tfrecords_are_sent_through_pack(tmp_path, given):
+    (tmp_path / "test").mkdir()
+    (tmp_path / "test/00.tfrec").touch()
+    with pytest.raises(tpufit.TpufitError, match=f"tpufit pack {tmp_path / given} "):
+        tpufit.Predictor(FIXTURE).predict(tmp_path / given)
+
+
+@pytest.mark.parametrize(("path", "code"), [(None, "bad-argument"), ("a" * 300, "file-error")])
+def test_an_unusable_path_is_a_tpufit_error(path, code):
+    for call in (
+        lambda: tpufit.pack(X, path),
+        lambda: tpufit.Predictor(FIXTURE).predict([FIXTURE / "weights.npz", path]),
+    ):
+        with pytest.raises(tpufit.TpufitError) as caught:
+            call()
+        assert caught.value.code == code

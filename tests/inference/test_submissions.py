@@ -1,15 +1,19 @@
 """`tpufit predict` writes the right columns, in the right order, with the right values."""
 
+import json
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support.bundles import colour_bundle, echo_bundle, make_bundle, read_rows, save_image
 from support.commands import invoke, invoke_json
+from support.raw_files import WORDS, write_tokenizer
 
 import tpufit
 from tpufit.data.columns import Column
 from tpufit.features.spec import new_spec
+from tpufit.features.tokenizing import tokenizer_fields
 from tpufit.inference.ensemble import with_default_rows
 
 
@@ -210,3 +214,60 @@ def test_a_packed_dataset_gives_what_its_files_give(bundle, tmp_path, size):
     if size:
         larger = colour_bundle(tmp_path / "larger", size=8)
         assert "size [4, 4]" in refusal(tmp_path, larger, tmp_path / "packed")
+
+
+def test_a_damaged_question_gets_an_empty_answer_on_request(tmp_path):
+    tokenizer = tokenizer_fields(write_tokenizer(tmp_path / "tokenizer"))
+    spec = new_spec("question_answering", length=32, overlap=8, unanswerable=False, **tokenizer)
+
+    def points_at_good(x):
+        return (x[:, None] == WORDS.index("good")) * np.ones((2, 1), "float32")
+
+    inputs = {"x": Column((32,), "int32")}
+    bundle = make_bundle(tmp_path / "bundle", points_at_good, inputs, features=spec)
+    page = {
+        "document_text": "<P> a good film </P>",
+        "question_text": "film",
+        "long_answer_candidates": [{"start_token": 0, "end_token": 5}],
+    }
+    lines = [json.dumps({"example_id": number} | page) for number in (1, 2, 3)]
+    (file := tmp_path / "test.jsonl").write_text("\n".join([lines[0], lines[1][:40], lines[2]]))
+    assert "line 2 is not valid JSON" in refusal(tmp_path, bundle, file)
+    answers = dict(submit(tmp_path, bundle, file, "--on-bad", "default")[1:])
+    assert answers == {
+        **{f"{number}_long": "0:5" for number in (1, 3)},
+        **{f"{number}_short": "2:3" for number in (1, 3)},
+        **{"2_long": "", "2_short": ""},
+    }
+    sample = "example_id,PredictionString\n2_long,\n1_long,\n"
+    rows = submit(tmp_path, bundle, file, "--on-bad", "default", sample=sample)
+    assert rows[1:] == [["2_long", ""], ["1_long", "0:5"]]
+    file.write_text(lines[0][:40])
+    assert "line 1 is not valid JSON" in refusal(tmp_path, bundle, file, "--on-bad", "default")
+
+
+def test_out_never_replaces_the_bundle_or_a_photo(bundle, photos):
+    for out in (bundle / "requirements.txt", photos / "007.png"):
+        before = out.read_bytes()
+        invoke_json("predict", bundle, photos, "--out", out, exit_code=2)
+        assert out.read_bytes() == before
+
+
+def test_stems_that_repeat_across_inputs_become_paths(bundle, photos, tmp_path):
+    save_image(tmp_path / "more/007.png", (0, 0, 9))
+    rows = submit(tmp_path, bundle, "more", "test/007.png")
+    assert rows[1:] == [["more/007", "blue"], ["test/007", "red"]]
+
+
+def test_a_bad_file_among_several_paths_gets_the_default(tmp_path):
+    spec = new_spec("volume", size=None, window=None, channels=None, dtype="uint8", formats=[])
+    inputs = {"x": Column((2, 2, 2, 1), "uint8")}
+    bundle = make_bundle(
+        tmp_path / "bundle", lambda x: x.astype("float32").sum((1, 2, 3)), inputs, features=spec
+    )
+    np.save(tmp_path / "a.npy", np.ones((2, 2, 2), "uint8"))
+    (tmp_path / "b.npy").write_bytes(b"cut")
+    files = [tmp_path / f"{name}.npy" for name in "abc"]
+    assert "b.npy: it cannot be read" in refusal(tmp_path, bundle, *files)
+    rows = submit(tmp_path, bundle, *files, "--on-bad", "default")
+    assert rows[1:] == [[name, "8.0"] for name in "abc"]

@@ -155,3 +155,10 @@ def test_bad_requests_write_nothing(packed, tmp_path, monkeypatch, source, out, 
     arguments = (tmp_path / source, tmp_path / out, *options, "--no-wheels")
     assert invoke_json("kaggle", *arguments, exit_code=2)["error"]["code"] == code
     assert sorted(tmp_path.rglob("*")) == before
+
+
+def test_the_wheels_cover_a_size_that_training_chooses(tmp_path):
+    save_image(tmp_path / "raw/a.png", (9, 0, 0))
+    packed = tpufit.pack(tmp_path / "raw", tmp_path / "packed").path
+    invoke_json("kaggle", packed, tmp_path / "out", "--owner", "me", "--no-wheels")
+    assert "opencv" in load(tmp_path / "out/predict/predict.ipynb")["cells"][1]["source"]

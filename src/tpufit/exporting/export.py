@@ -14,7 +14,7 @@ from tpufit.console import announce, say
 from tpufit.errors import EXIT_NEGATIVE_VERDICT, TpufitError, import_extra
 from tpufit.exporting.bundle_writer import BundleWriter
 from tpufit.exporting.restoring import restored_model
-from tpufit.files import PathLike, holds_files, staged_directory
+from tpufit.files import PathLike, check_path, explaining_os_errors, holds_files, staged_directory
 from tpufit.inference.bundle import (
     BUNDLE_FILE,
     OWN_FILES,
@@ -43,12 +43,13 @@ def export(
             no ONNX form, the rest is written and the error names the layer.
         job: The job that trained the run; needed only if the run cannot rebuild its model.
     """
+    check_path("bundle_dir", bundle_dir)
     if job is not None and not isinstance(job, Job):
         raise TpufitError("bad-argument", f"job is {job!r:.200}.", "Pass a tpufit.Job.")
     for module in ("onnx", "onnxruntime") if onnx else ():
         import_extra(module, "onnx", "Exporting to ONNX")
     device = _exact_device()
-    with mirrored(run_dir, must_exist=True) as run_folder:
+    with explaining_os_errors(), mirrored(run_dir, must_exist=True) as run_folder:
         record = RunRecord.read(run_folder)
         architecture, probe = read_architecture(run_folder), read_probe(run_folder)
         with (

@@ -20,11 +20,12 @@ _FIRST_SCRIPT_WITHOUT_SPACES = "\u0e00"
 
 
 class Submission(NamedTuple):
-    """A table to write, and its scores if the questions came with answers."""
+    """A table to write, its scores if the questions came with answers, and rows left empty."""
 
     header: tuple[str, str]
     rows: list[tuple[str, str]]
     scores: dict[str, float] | None
+    defaults: dict[str, str]
 
 
 class Span(NamedTuple):
@@ -44,6 +45,7 @@ def answer_file(
     batch_size: int = 32,
     threshold: str | float | None = None,
     on_question: Callable[[], object] | None = None,
+    skip_bad: bool = False,
 ) -> Submission:
     """Answer every question in `path`, which is read as a stream.
 
@@ -51,6 +53,7 @@ def answer_file(
         run: Takes `{"x": ids}` and gives the logits, `[rows, 2, length]`, as "outputs", or as
             "outputs/span" beside "outputs/answer_type".
         threshold: How far an answer must beat no answer; "LONG,SHORT" sets the two apart.
+        skip_bad: Give the question on an unreadable line an empty answer, after the others.
     """
     thresholds = _thresholds(threshold, spec)
     rows: list[tuple[str, str]] = []
@@ -59,7 +62,9 @@ def answer_file(
     short: list[Attempt] = []
     is_labelled = True
     batch_size = check_count("batch_size", batch_size)
-    for question, windows, outputs in _run_windows(spec, read_questions(path), run, batch_size):
+    unreadable: dict[str, TpufitError] = {}
+    questions = read_questions(path, unreadable if skip_bad else None)
+    for question, windows, outputs in _run_windows(spec, questions, run, batch_size):
         logits = outputs["outputs" if "outputs" in outputs else "outputs/span"]
         if question.page is None:
             plain.append(_squad_attempt(question, best_span(windows, logits)))
@@ -75,13 +80,17 @@ def answer_file(
         if on_question is not None:
             on_question()
     if not rows:
-        raise TpufitError("no-examples", f"{path} holds no questions.", "Check the file.")
+        empty = TpufitError("no-examples", f"{path} holds no questions.", "Check the file.")
+        raise next(iter(unreadable.values()), empty)
+    endings = ("_long", "_short") if long else ("",)
+    defaults = {name + end: error.message for name, error in unreadable.items() for end in endings}
+    rows += [(name, "") for name in defaults]
     scores = None
     if is_labelled and plain:
         scores = squad_scores(plain, thresholds[1])
     elif is_labelled:
         scores = natural_questions_scores(long, short, thresholds)
-    return Submission(("example_id", "PredictionString"), rows, scores)
+    return Submission(("example_id", "PredictionString"), rows, scores, defaults)
 
 
 def best_span(

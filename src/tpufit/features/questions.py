@@ -15,7 +15,6 @@ Layout = Literal["squad", "squad_lines", "natural_questions"]
 
 _SUFFIXES = (".json", ".jsonl", ".ndjson")
 _HEAD_BYTES = 1 << 20
-_EXAMPLE_ID = re.compile(rb'"example_id"\s*:\s*"?([^",}\s]+)')
 _FORMATS = "Pass SQuAD 1.1 or 2.0 JSON, or simplified Natural Questions JSON Lines."
 
 
@@ -77,8 +76,13 @@ def layout_of(path: Path) -> Layout | None:
     return "squad_lines" if {b"question", b"context"} <= keys and b"label" not in keys else None
 
 
-def read_questions(path: Path) -> Iterator[Question]:
-    """Every question in order. JSON Lines are read one at a time."""
+def read_questions(
+    path: Path, unreadable: dict[str, TpufitError] | None = None
+) -> Iterator[Question]:
+    """Every question in order. JSON Lines are read one at a time.
+
+    If `unreadable` is given, a bad line goes into it under its id, and does not end the reading.
+    """
     layout = _require_layout(path)
     if layout == "squad":
         yield from _parse(_squad_questions, path.read_bytes(), str(path))
@@ -88,7 +92,14 @@ def read_questions(path: Path) -> Iterator[Question]:
         yield from _parse(lambda records: [*map(convert, records)], path.read_bytes(), str(path))
         return
     for line, content in _lines(path):
-        yield _parse(convert, content, f"{path}, line {line.number}")
+        try:
+            question = _parse(convert, content, f"{path}, line {line.number}")
+        except TpufitError as error:
+            if unreadable is None:
+                raise
+            unreadable[_id_on(line, content, layout)] = error
+        else:
+            yield question
 
 
 def locate_questions(path: Path) -> Iterator[tuple[str, Question | Line]]:
@@ -97,8 +108,14 @@ def locate_questions(path: Path) -> Iterator[tuple[str, Question | Line]]:
         yield from ((question.id, question) for question in read_questions(path))
         return
     for line, content in _lines(path):
-        found = _EXAMPLE_ID.search(content)
-        yield found[1].decode(errors="replace") if found else f"line {line.number}", line
+        yield _id_on(line, content, "natural_questions"), line
+
+
+def _id_on(line: Line, content: bytes, layout: Layout) -> str:
+    """Without parsing the line, which is slow and may fail."""
+    key = b"example_id" if layout == "natural_questions" else b"id"
+    found = re.search(rb'"%b"\s*:\s*"?([^",}\s]+)' % key, content)
+    return found[1].decode(errors="replace") if found else f"line {line.number}"
 
 
 def _require_layout(path: Path) -> Layout:

@@ -15,6 +15,7 @@ from tpufit.features.column_names import ID_NAMES, LABEL_NAMES
 from tpufit.features.listing import (
     ARRAY_SUFFIXES,
     TABLE_SUFFIXES,
+    join_examples,
     list_files,
     name_examples,
     suffix_of,
@@ -26,8 +27,7 @@ from tpufit.inference.examples import ArrayExamples, Examples, Unreadable
 
 def open_array_files(paths: Sequence[Path], bundle: Bundle) -> Examples:
     """One file may stack the examples or be a table. Of several files, each is one example."""
-    files: list[Path] = []
-    ids: list[str] = []
+    by_path = []
     for path in paths:
         if not path.exists():
             raise TpufitError("no-examples", f"{path} does not exist.", "Check the path.")
@@ -41,8 +41,8 @@ def open_array_files(paths: Sequence[Path], bundle: Bundle) -> Examples:
                 "Pass .npy or .npz files or a table of numbers, prepared like the training data. "
                 "A model that is trained on a packed dataset reads raw files by itself.",
             )
-        files += found
-        ids += [example.id for example in name_examples(path, found, found)]
+        by_path.append(name_examples(path, found, found))
+    ids, files = zip(*join_examples(paths, by_path), strict=True)
     if len(files) == 1:
         arrays = _read(files[0], bundle)
         if not _is_one_example(arrays, bundle):

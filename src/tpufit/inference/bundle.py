@@ -1,6 +1,7 @@
 """bundle.json: what a bundle holds."""
 
 import hashlib
+import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,6 +31,8 @@ RUNTIME_FILES = {
 }
 _CHECKED_FILES = (*(name for names in RUNTIME_FILES.values() for name in names), SOURCE_FILE)
 OWN_FILES = (*_CHECKED_FILES, BUNDLE_FILE, SCRIPT_FILE, REQUIREMENTS_FILE)
+# The others are for people, who may rename the classes.
+_CHECKED_ENTRIES = ("inputs", "outputs", "lengths", "features")
 _TASKS = ("classes", "multilabel", "regression")
 
 
@@ -90,6 +93,9 @@ class Bundle:
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             reason = f"an entry is missing or wrong ({error})"
             raise damaged("bundle", folder / BUNDLE_FILE, reason) from error
+        if manifest.get("checksum") not in (None, _entries_checksum(manifest)):
+            reason = f"its {', '.join(_CHECKED_ENTRIES)} do not match their checksum"
+            raise damaged("bundle", folder / BUNDLE_FILE, reason)
         return bundle
 
     def __fspath__(self) -> str:
@@ -118,7 +124,7 @@ class Bundle:
         entries |= {name: value for name, value in vars(self).items() if name != "path"}
         entries["inputs"], entries["outputs"] = map(columns_to_json, (self.inputs, self.outputs))
         entries["heads"] = {name: head._asdict() for name, head in self.heads.items()}
-        write_json(folder / BUNDLE_FILE, entries)
+        write_json(folder / BUNDLE_FILE, entries | {"checksum": _entries_checksum(entries)})
 
     def _check_entries(self) -> None:
         if not self.inputs or not self.runtimes or not set(self.files) <= set(_CHECKED_FILES):
@@ -131,6 +137,12 @@ class Bundle:
 
 def checksums(folder: Path) -> dict[str, str]:
     return {name: _checksum(folder / name) for name in _CHECKED_FILES if (folder / name).exists()}
+
+
+def _entries_checksum(manifest: dict[str, Any]) -> str:
+    entries = [manifest[key] for key in _CHECKED_ENTRIES]
+    text = json.dumps(entries, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def _checksum(path: Path) -> str:

@@ -174,6 +174,8 @@ def _decode(spec: FeatureSpec, column: Column, raws: list[Any]) -> list[np.ndarr
 
 
 def _decode_one(spec: FeatureSpec, column: Column, raw: Any) -> np.ndarray | TpufitError:
+    if isinstance(raw, TpufitError):  # It failed already when it was looked for.
+        return raw
     try:
         row = extract(spec, raw)["x"]
     except TpufitError as error:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tpufit.errors import TpufitError
-from tpufit.files import PathLike
+from tpufit.files import PathLike, check_path
 
 
 @contextlib.contextmanager
@@ -26,6 +26,7 @@ def needing_tpufit(purpose: str) -> Iterator[None]:
 
 def local_path(path: PathLike, manifest: str | None = None) -> Path:
     """`path`, or a local copy if it is in a bucket."""
+    check_path("A bundle or an input", path)
     if not _is_in_bucket(path):
         return Path(path)
     with needing_tpufit(f"Reading {path}"):

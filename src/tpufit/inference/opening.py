@@ -9,6 +9,15 @@ import numpy as np
 
 from tpufit.data.columns import Column, check_inputs, flatten
 from tpufit.errors import TpufitError
+from tpufit.features.bad_files import BAD_FILE
+from tpufit.features.listing import (
+    IMAGE_SUFFIXES,
+    NAMED_AS_TFRECORD,
+    VIDEO_SUFFIXES,
+    join_examples,
+    suffix_of,
+    without_suffix,
+)
 from tpufit.features.spec import Example, FeatureSpec, find_examples
 from tpufit.inference.array_inputs import open_array_files
 from tpufit.inference.bundle import Bundle
@@ -58,8 +67,8 @@ def _are_texts(inputs: Any, spec: FeatureSpec | None) -> bool:
 
 def _open_arrays(inputs: Any, bundle: Bundle) -> Examples:
     wanted = list(bundle.inputs)
-    if isinstance(inputs, Mapping) and "x" in inputs and not set(inputs) - {"x", "y"}:
-        inputs = inputs if "x/x" in wanted else inputs["x"]
+    if isinstance(inputs, Mapping) and "x" in inputs and "x/x" not in wanted:
+        inputs = inputs["x"]
     # For a model of one input, a list holds one example after another.
     is_one = wanted == ["x"] and isinstance(inputs, list)
     if is_one and bundle.inputs["x"].bucketed and len({np.shape(row) for row in inputs}) > 1:
@@ -81,8 +90,19 @@ def _open_arrays(inputs: Any, bundle: Bundle) -> Examples:
         and arrays["x"].ndim == len(bundle.inputs["x"].shape) + 2
     ):
         arrays["x"] = arrays["x"][0]  # Keras also takes [x] for x.
+    if bundle.features and list(arrays) == wanted == ["x"]:
+        arrays["x"] = _with_channels(arrays["x"], bundle.features, bundle.inputs["x"].shape)
     check_inputs({name: Column.of_batch(array) for name, array in arrays.items()}, bundle.inputs)
     return ArrayExamples(arrays)
+
+
+def _with_channels(x: np.ndarray, spec: FeatureSpec, shape: tuple[int, ...]) -> np.ndarray:
+    """`pack` gave volumes and grey pictures their channels, which the arrays that it read lack."""
+    is_plain_volume = spec["kind"] == "volume" and shape[-1] == 1 and not spec["window"]
+    is_grey = x.shape[1:] in (shape[:-1], (*shape[:-1], 1))
+    if not (is_grey and (is_plain_volume or spec["kind"] == "image")):
+        return x
+    return np.broadcast_to(x if x.ndim > len(shape) else x[..., None], (len(x), *shape))
 
 
 def _open_paths(given: Sequence[Any], bundle: Bundle, in_processes: bool) -> Examples:
@@ -91,21 +111,47 @@ def _open_paths(given: Sequence[Any], bundle: Bundle, in_processes: bool) -> Exa
         with needing_tpufit(f"Reading the packed dataset {paths[0]}"):
             from tpufit.data.dataset import Dataset
         return _open_source(Dataset(paths[0]), bundle)
+    for path in paths:
+        _refuse_tfrecords(path, bundle)
     spec = bundle.features
     if spec is None or spec["kind"] == "array":
         return open_array_files(paths, bundle)
-    examples: list[Example] = []
+    by_path, count = [], 0
     for path in paths:
-        if not (found := find_examples(spec, path)):
-            raise TpufitError(
-                "no-examples",
-                f"{path} holds nothing of the kind that the model reads ({spec['kind']}).",
-                "Check the path.",
-            )
-        if examples and not isinstance(found[0].raw, Path) and _are_row_numbers(found):
-            found = [Example(str(len(examples) + row), e.raw) for row, e in enumerate(found)]
-        examples += found
-    return RawExamples(examples, spec, bundle.inputs["x"], in_processes)
+        found = _find(spec, path, is_alone=len(paths) == 1)
+        if isinstance(found[0].raw, tuple) and _are_row_numbers(found):
+            found = [Example(str(count + row), e.raw) for row, e in enumerate(found)]
+        by_path.append(found)
+        count += len(found)
+    return RawExamples(join_examples(paths, by_path), spec, bundle.inputs["x"], in_processes)
+
+
+def _find(spec: FeatureSpec, path: Path, is_alone: bool) -> list[Example]:
+    """Among several paths, one that is a missing or damaged example is left to `on_bad`."""
+    try:
+        if found := find_examples(spec, path):
+            return found
+        raise TpufitError(
+            "no-examples",
+            f"{path} holds nothing of the kind that the model reads ({spec['kind']}).",
+            "Check the path.",
+        )
+    except TpufitError as error:
+        is_picture = suffix_of(path.name) in IMAGE_SUFFIXES | VIDEO_SUFFIXES
+        is_example = spec["kind"] == "volume" or (is_picture and spec["kind"] != "text")
+        if is_alone or not is_example or error.code not in (BAD_FILE, "no-examples"):
+            raise
+        return [Example(without_suffix(path.name), error)]
+
+
+def _refuse_tfrecords(path: Path, bundle: Bundle) -> None:
+    names = [file.name for file in path.iterdir()] if path.is_dir() else [path.name]
+    if 2 * sum(bool(NAMED_AS_TFRECORD.search(name)) for name in names) > len(names):
+        raise TpufitError(
+            "bad-data",
+            f"{path} holds TFRecords, whose features only tpufit pack works out.",
+            f"Run: tpufit pack {path} packed-test && tpufit predict {bundle.path} packed-test",
+        )
 
 
 def _are_row_numbers(examples: Sequence[Example]) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 from tpufit.data.columns import unflatten
 from tpufit.errors import TpufitError
 from tpufit.features.spec import gives_several_rows
-from tpufit.files import PathLike
+from tpufit.files import PathLike, explaining_os_errors
 from tpufit.inference.bundle import Bundle
 from tpufit.inference.ensemble import Ensemble
 from tpufit.inference.opening import open_examples
@@ -68,6 +68,7 @@ class Predictor:
                 f"Each record of {inputs} is several rows to this model.",
                 f"Run: tpufit predict {self._ensemble.bundle.path} {inputs}",
             )
-        examples = [open_examples(inputs, group.bundle) for group in self._ensemble.groups]
+        with explaining_os_errors():
+            examples = [open_examples(inputs, group.bundle) for group in self._ensemble.groups]
         outputs, _ = self._ensemble.predict(examples, batch_size, flip, on_bad)
         return unflatten(outputs, "outputs")

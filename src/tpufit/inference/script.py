@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tpufit.errors import TpufitError
+from tpufit.files import explaining_os_errors
 from tpufit.inference.bundle import REQUIREMENTS_FILE
 from tpufit.inference.option_help import HELP
 from tpufit.inference.submission import Options, Written, predict_to_file
@@ -50,10 +51,8 @@ def main(bundle: Path, arguments: Sequence[str] | None = None) -> int:
 
 def _predict(bundle: Path, paths: Sequence[str], options: Options) -> Written:
     try:
-        return predict_to_file([bundle, *paths], options)
-    except OSError as error:
-        fix = "Check the path, its permissions and the free disk space."
-        raise TpufitError("file-error", str(error), fix) from error
+        with explaining_os_errors():
+            return predict_to_file([bundle, *paths], options)
     except (ImportError, TpufitError) as error:
         cause = error if isinstance(error, ImportError) else error.__cause__
         if not isinstance(cause, ImportError) or (cause.name or "").startswith("tpufit."):

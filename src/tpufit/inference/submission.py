@@ -13,9 +13,10 @@ import numpy as np
 from tpufit.console import Progress, say
 from tpufit.data.columns import Arrays
 from tpufit.errors import TpufitError, check_choice
+from tpufit.features.listing import KNOWN_SUFFIXES, suffix_of
 from tpufit.features.spec import gives_several_rows
 from tpufit.files import PathLike, write_atomically
-from tpufit.inference.bundle import BUNDLE_FILE, Bundle
+from tpufit.inference.bundle import BUNDLE_FILE, OWN_FILES, Bundle
 from tpufit.inference.ensemble import ON_BAD, Ensemble, choose_batch_size, with_default_rows
 from tpufit.inference.examples import Examples
 from tpufit.inference.full_install import local_path, local_target
@@ -73,7 +74,7 @@ def predict_to_file(paths: Sequence[PathLike], options: Options) -> Written:
             "bad-argument", "There is a bundle, but no input.", "Add a file, folder or table."
         )
     with local_target(options.out) as out:
-        _prepare_target(out, inputs)
+        _prepare_target(out, [*inputs, *(b.path / n for b in bundles for n in OWN_FILES)])
         sample = Sample(local_path(options.sample), bundles[0]) if options.sample else None
         ensemble = Ensemble(bundles, options.runtime, options.device)
         spec = ensemble.bundle.features
@@ -89,8 +90,10 @@ def predict_to_file(paths: Sequence[PathLike], options: Options) -> Written:
 def _prepare_target(out: Path, inputs: Sequence[Path]) -> None:
     """Fail now, and not after an hour of predicting."""
     if out.is_dir() or (out.exists() and any(p.exists() and out.samefile(p) for p in inputs)):
-        seen = "a folder" if out.is_dir() else "the input"
+        seen = "a folder" if out.is_dir() else "an input"
         raise TpufitError("output-exists", f"{out} is {seen}.", "Pass another file as --out.")
+    if suffix_of(out.name) in KNOWN_SUFFIXES - {".csv", ".tsv", ".txt", *_ARRAY_SUFFIXES}:
+        raise TpufitError("bad-argument", f"out is {out}.", "Name a .csv, .tsv, .npy or .npz file.")
     out.parent.mkdir(parents=True, exist_ok=True)
     trial = out.with_name(f".{out.name}.partial")
     trial.touch()
@@ -233,17 +236,21 @@ def _answer_questions(
         )
     ensemble.start()
     with Progress("Answering", None, "questions") as progress:
-        header, rows, scores = answer_file(
+        header, rows, scores, unreadable = answer_file(
             group.bundle.features,
             inputs[0],
             group.run,
             batch_size=choose_batch_size(group.bundle, options.batch_size),
             threshold=options.threshold,
             on_question=progress.advance,
+            skip_bad=options.on_bad == "default",
         )
+    if unreadable:
+        reasons = list(dict.fromkeys(unreadable.values()))
+        say(f"Warning: {len(reasons):,} unreadable, given an empty answer. The first: {reasons[0]}")
     if sample is None:
         _write_table(out, header, rows)
-        return Written(rows=len(rows), columns=list(header), scores=scores)
+        return Written(rows=len(rows), columns=list(header), defaults=unreadable, scores=scores)
     ids = [name for name, _ in rows]
     found = sample.find_rows(ids, len(rows), are_rows=False)
     _report_missing(sample, found, ids, inputs[0], options.on_bad)
@@ -251,8 +258,8 @@ def _answer_questions(
     answers = max(c for c in range(len(table.header)) if c != sample.id_column)
     for cells, name, row in zip(table.rows, sample.ids, found, strict=True):
         cells[answers] = "" if row is None else rows[row][1]
-        if row is None:
-            defaults[name] = "there is no such question"
+        if row is None or rows[row][0] in unreadable:
+            defaults[name] = "there is no such question" if row is None else unreadable[ids[row]]
     _write_table(out, table.header, table.rows)
     return Written(rows=len(found), columns=table.header, defaults=defaults, scores=scores)
 

@@ -163,7 +163,11 @@ def _pack_files(source: Path, request: Request) -> tuple[FeatureSpec | None, dic
         if script.suffix != ".py" or not script.is_file():
             raise TpufitError("bad-target", f"{request.job} does not exist.", "Pass file.py:job.")
         files[f"script/{script.name}"] = script
-    return Dataset(source).features, files
+    spec = Dataset(source).features
+    if spec and spec["kind"] in ("image", "video"):
+        # Training may choose a size, and the bundle then needs the package that resizes.
+        spec = spec | {"size": spec["size"] or [1, 1]}
+    return spec, files
 
 
 def _write_dataset(folder: Path, files: Mapping[str, Path], owner: str, slug: str) -> None:
