@@ -271,3 +271,20 @@ def test_a_bad_file_among_several_paths_gets_the_default(tmp_path):
     assert "b.npy: it cannot be read" in refusal(tmp_path, bundle, *files)
     rows = submit(tmp_path, bundle, *files, "--on-bad", "default")
     assert rows[1:] == [[name, "8.0"] for name in "abc"]
+
+
+def test_a_single_probability_is_that_of_the_positive_class(tmp_path):
+    bundle = echo_bundle(tmp_path / "bundle", 1, ("classes",), ("FAKE", "REAL"))
+    np.save(tmp_path / "x.npy", np.array([[0.25], [0.875]], "float32"))
+    arguments = (bundle, tmp_path / "x.npy", "--positive", "FAKE")
+
+    def column(*more, sample=None):
+        return [row[1] for row in submit(tmp_path, *arguments, *more, sample=sample)[1:]]
+
+    assert column(sample="id,label\n0,0.5\n1,0.5\n") == ["0.75", "0.125"]
+    assert column("--probabilities") == ["0.75", "0.125"]
+    assert column(sample="id,label\n0,0\n1,0\n") == ["1", "0"]
+    assert column(sample="id,REAL,FAKE\n0,0,0\n1,0,0\n") == ["0.25", "0.875"]
+    assert column("--threshold", "0.1") == ["FAKE", "FAKE"]
+    assert column("--threshold", "0.8") == ["REAL", "REAL"]
+    assert "['FAKE', 'REAL']" in refusal(tmp_path, *arguments[:-1], "fake")

@@ -19,6 +19,7 @@ def predict(
     probabilities: Annotated[
         bool | None, typer.Option("--probabilities/--labels", help=HELP["probabilities"])
     ] = None,
+    positive: Annotated[str | None, typer.Option(metavar="CLASS", help=HELP["positive"])] = None,
     threshold: Annotated[str | None, typer.Option(help=HELP["threshold"])] = None,
     flip: Annotated[bool, typer.Option("--flip", help=HELP["flip"])] = False,
     on_bad: Annotated[str, typer.Option(help=HELP["on_bad"])] = "stop",
@@ -40,6 +41,7 @@ def predict(
             out=out,
             sample=sample,
             probabilities=probabilities,
+            positive=positive,
             threshold=threshold,
             flip=flip,
             on_bad=on_bad,

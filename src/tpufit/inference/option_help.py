@@ -4,6 +4,8 @@ HELP = {
     "out": "The file to write: a table, or .npy or .npz for the raw outputs.",
     "sample": "A sample submission, whose columns and row order to follow.",
     "probabilities": "Write probabilities, or with --labels labels. A sample may imply either.",
+    "positive": "Of two classes, the one that a single probability and --threshold refer to. "
+    "By default the second.",
     "threshold": "The probability from which a label holds; for questions, the margin over no "
     "answer, or LONG,SHORT.",
     "flip": "Average with the prediction for the mirror image.",

@@ -69,7 +69,8 @@ class Sample:
     ) -> dict[int, TableColumn]:
         """What to write in each column. Any other column but the ids keeps the sample's cells."""
         free = [c for c in range(len(self.table.header)) if c != self.id_column]
-        found = self._by_title(free, default_columns(targets, probabilities=True))
+        each_class = [target._replace(positive=None) for target in targets]
+        found = self._by_title(free, default_columns(each_class, probabilities=True))
         if found is None and len(targets) > 1:
             found = self._by_title(free, default_columns(targets, probabilities=False))
         if found is None and len(targets) == 1:
@@ -120,11 +121,13 @@ class Sample:
                 f"{self.table.path} has the one column {title!r} for {len(target.names)} classes.",
                 "Leave out --probabilities, or --sample.",
             )
-        if probabilities or named:
-            entry = named[0] if named else 1
+        if probabilities or named or target.positive is not None:
+            entry = named[0] if named and target.positive is None else target.scored
             holds = "number" if probabilities else "yes or no"
             what = "the probability of" if probabilities else "1 for"
-            say(f"The column {title} holds {what} the class {target.names[entry]}.")
+            is_guess = not named and target.positive is None
+            hint = f" For {target.names[0]}, pass --positive {target.names[0]}." if is_guess else ""
+            say(f"The column {title} holds {what} the class {target.names[entry]}.{hint}")
             return {position: TableColumn(title, target, holds, entry)}
         if all(map(_NUMBER.fullmatch, cells)) and not all(map(_NUMBER.fullmatch, target.names)):
             say(

@@ -25,7 +25,7 @@ def build_parser() -> argparse.ArgumentParser:
         metavar="INPUT",
         help="Files, folders or a table. Other bundles to average with go first.",
     )
-    for name in ("out", "sample", "threshold", "on_bad", "runtime", "device"):
+    for name in ("out", "sample", "positive", "threshold", "on_bad", "runtime", "device"):
         parser.add_argument(f"--{name.replace('_', '-')}", help=HELP[name])
     parser.add_argument("--probabilities", action="store_true", help=HELP["probabilities"])
     parser.add_argument("--labels", dest="probabilities", action="store_false")

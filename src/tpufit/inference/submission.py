@@ -22,7 +22,7 @@ from tpufit.inference.examples import Examples
 from tpufit.inference.full_install import local_path, local_target
 from tpufit.inference.opening import open_examples
 from tpufit.inference.sample import Sample
-from tpufit.inference.table_columns import default_columns, targets_of
+from tpufit.inference.table_columns import default_columns, targets_of, with_positive
 
 _ARRAY_SUFFIXES = (".npy", ".npz")
 
@@ -32,6 +32,7 @@ class Options:
     out: PathLike = "submission.csv"
     sample: PathLike | None = None
     probabilities: bool | None = None
+    positive: str | None = None
     threshold: str | None = None
     flip: bool = False
     on_bad: str = "stop"
@@ -120,6 +121,8 @@ def _predict_rows(
         return Written(rows=len(ids), columns=_write_arrays(out, ids, outputs), defaults=defaults)
 
     targets = targets_of(ensemble.bundle)
+    if options.positive is not None:
+        targets = with_positive(targets, options.positive)
     threshold = _parse_threshold(options.threshold, targets)
     if sample is None:
         columns = dict(enumerate(default_columns(targets, bool(options.probabilities)), 1))

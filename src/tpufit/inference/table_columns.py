@@ -19,6 +19,7 @@ class Target(NamedTuple):
         title: The header of its column, where it needs only one.
         names: What its numbers are called. One output that stands for two classes has two.
         is_named: Whether `names` came with the data, and are not just positions.
+        positive: Of two classes, the one that the user chose for a single number to refer to.
     """
 
     output: str
@@ -26,6 +27,11 @@ class Target(NamedTuple):
     title: str
     names: list[str]
     is_named: bool
+    positive: int | None = None
+
+    @property
+    def scored(self) -> int:
+        return 1 if self.positive is None else self.positive
 
     @property
     def is_binary(self) -> bool:
@@ -60,7 +66,7 @@ class Target(NamedTuple):
             return numbers >= (0.5 if threshold is None else threshold)
         best = numbers.argmax(axis=1)
         if self.is_binary and threshold is not None:
-            best = (numbers[:, 1] >= threshold).astype(int)
+            best = np.where(numbers[:, self.scored] >= threshold, self.scored, 1 - self.scored)
         return best[:, None] == np.arange(len(self.names))
 
 
@@ -103,13 +109,26 @@ def targets_of(bundle: Bundle) -> list[Target]:
     return targets
 
 
+def with_positive(targets: Sequence[Target], name: str) -> list[Target]:
+    if not any(target.is_binary and name in target.names for target in targets):
+        raise TpufitError(
+            "bad-argument",
+            f"positive is {name!r}, and the model predicts {targets[0].names!s:.200}.",
+            "Name one class of a model that has two.",
+        )
+    return [
+        t._replace(positive=t.names.index(name)) if t.is_binary and name in t.names else t
+        for t in targets
+    ]
+
+
 def default_columns(targets: Sequence[Target], probabilities: bool) -> list[TableColumn]:
     columns = []
     for target in targets:
         if target.head.task != "regression" and not probabilities:
             columns.append(TableColumn(target.title, target, "label"))
-        elif len(target.names) == 1:
-            columns.append(TableColumn(target.title, target, "number"))
+        elif len(target.names) == 1 or target.positive is not None:
+            columns.append(TableColumn(target.title, target, "number", target.positive or 0))
         else:
             is_bare = len(targets) == 1 and (target.is_named or target.head.task != "regression")
             for entry, name in enumerate(target.names):
