@@ -77,6 +77,7 @@ FAILURES = {
         "Error loading program 'jit_step': Attempting to reserve 9.1G at the bottom of memory. "
         "That was not possible.",
         "Ran out of memory in memory space vmem while allocating on stack",
+        "Used 21.90G of 7.48G hbm",
         "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB",
     ],
     "host-out-of-memory": ["Your notebook tried to allocate more memory than is available."],
@@ -89,6 +90,7 @@ FAILURES = {
         "jax._src.sharding.IndivisibleError: One of device_put args was given the sharding",
         "the global size of its dimension 0 should be divisible by 8, but it is equal to 13",
         "ValueError: train batch size 100 must be divisible by number of replicas 8",
+        "The `batch_size` argument (100) must be divisible the by number of replicas (8)",
     ],
     "recompiling": [
         "\n".join(
@@ -108,6 +110,8 @@ FAILURES = {
         "NotImplementedError: MLIR translation rule for primitive 'eig' not found for platform tpu",
         "Mosaic kernels cannot be automatically partitioned. Please wrap the call in a shard_map.",
         "Detected unsupported operations when trying to compile graph on XLA_TPU_JIT: DecodeJpeg",
+        "Nonsymmetric eigendecomposition is only implemented on the CPU backend",
+        "XLA translation rule for primitive 'eig' not found",
         "UNIMPLEMENTED: Element type C128 is not supported on TPU.",
     ],
     "export-platform": [
@@ -118,6 +122,8 @@ FAILURES = {
         '{"code": 8, "message": "Quota limit \'TPUV5sLitepodPerProjectPerZoneForTPUAPI\' has been '
         'exceeded. Limit: 8 in zone us-west4-a."}',
         "Quota 'IN_USE_ADDRESSES' exceeded. Limit: 8.0 in region europe-west4.",
+        "Quota 'TPUV2sPreemptiblePerProjectPerZoneForTPUAPI' exhausted. Limit 8",
+        "You have reached IN_USE_ADDRESSES limit.",
     ],
     "no-capacity": [
         'Error code 8, message: There is no more capacity in the zone "us-central2-b"',
@@ -142,6 +148,13 @@ HEALTHY = [
     "OSError: [Errno 122] Disk quota exceeded",
     "OSError: cannot remove output/: Device or resource busy",
     "Layer (type)  Output Shape\n random_zoom (RandomZoom)  (None, 224, 224, 3)",
+    "Found 8 TPU devices\n[onnxruntime] CUDAExecutionProvider not available, falling back to CPU",
+    "Running on TPU\nshutil.rmtree failed: [Errno 16] Device or resource busy: '.nfs0001'",
+    "INFO: opened /dev/accel0\nport 6006 in use, using 6007",
+    "INFO:jax:Unable to initialize backend 'tpu': UNKNOWN: No jellyfish device found.",
+    "HBM usage: Used 3.2G of 15.75G hbm",
+    "Quota limit has not been exceeded",
+    "the model has insufficient capacity, increase width",
     "OSError: [Errno 98] Address already in use",
     "Step 800: checking TPU quota in zone us-east1-d: 4 of 8 used",
     "worker in zone us-east1-d exited with code 8",
@@ -183,6 +196,12 @@ def test_a_failure_is_named_however_it_was_saved(code, text):
 def test_noise_and_look_alikes_give_no_finding(text):
     for save in (str, *(SAVED_AS[name] for name in ("coloured", "kaggle", "windows"))):
         assert codes(save(text)) == []
+
+
+@pytest.mark.parametrize("width", [40, 79])
+def test_every_one_line_wording_survives_word_wrapping(width):
+    single = [(code, text) for code, text in SAMPLES if "\n" not in text]
+    assert [text for code, text in single if codes(textwrap.fill(text, width)) != [code]] == []
 
 
 @given(st.integers(20, 120), st.booleans())

@@ -62,6 +62,8 @@ def codes(*cells, **options):
         f"# model.fit_generator(g, workers=2)\nnote = 'tf.contrib TPUEstimator'\n{INSIDE}",
         f"{INSIDE}x = ds.batch(16 * strategy.num_replicas_in_sync)\nshown = ds.batch(20)",
         f"{INSIDE}turn = Stack([layers.RandomRotation(0.1)])\nx = ds.map(lambda a: turn(a))",
+        f"{INSIDE}def folds():\n    yield 1, 2\nfor x, y in folds():\n    pass",
+        f"{INSIDE}def names():\n    yield 1\nx = tf.data.TFRecordDataset([n for n in names()])",
         f"{INSIDE}Word2Vec(text, workers=4)\nscaler.fit(x)",
     ],
 )
@@ -147,6 +149,8 @@ def test_a_tpu_that_the_code_never_asks_for():
         ("legacy-tpu-setup", "from tensorflow.contrib import tpu"),
         ("legacy-tpu-setup", "address = os.environ['COLAB_TPU_ADDR']"),
         ("legacy-tpu-setup", "print 'old'\nif x\n    pass\ne = tf.contrib.tpu.TPUEstimator(\n f)"),
+        ("generator-input", "model.fit((batch for batch in batches), epochs=2)"),
+        ("uneven-batch", "model.fit(x, y, 100, 5)"),
         ("uneven-batch", "BATCH = 50 * 2\nmodel.fit(x, y, batch_size=BATCH)"),
         (
             "uneven-batch",

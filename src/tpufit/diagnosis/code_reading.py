@@ -169,6 +169,7 @@ class Reading(Walk):
                 build.is_excused = True
         result = combine([callee, *given], is_scope=False)
         size = arguments[0] if name in _BATCH_CALLS and arguments else None
+        size = arguments[2] if name == "fit" and len(arguments) > 2 else size
         if size := size or named.get("batch_size") or named.get("train_batch_size"):
             result = dataclasses.replace(result, batching=Batching(size.constant, place))
         if self._note_training(node, name, callee, result, given) or name in _PLAIN_RESULTS:
@@ -208,6 +209,8 @@ class Reading(Walk):
     ) -> bool:
         place, follows = self.place(node), bool(self.strategies)
         data = combine(given, batching=result.batching)
+        if node.args and isinstance(node.args[0], ast.GeneratorExp):
+            data = dataclasses.replace(data, generators=(place,))
         if model.path == "tpufit.Job":
             self.trainings.append(Training(place, node, data, Value(), follows, is_stock=False))
         elif name in ("experimental_distribute_dataset", "TPUEstimator"):

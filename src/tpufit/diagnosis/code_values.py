@@ -103,6 +103,11 @@ def combine(values: Iterable[Value], **changes: Any) -> Value:
     return dataclasses.replace(combined, **changes)
 
 
+def element_of(iterable: Value) -> Value:
+    """What a loop gets. A generator's items are plain data, unlike those of a list of them."""
+    return combine([iterable], generators=iterable.generators if iterable.fields else ())
+
+
 def either(first: Value, second: Value) -> Value:
     """The value after two branches. A number is known only if both agree."""
     if first is second:

@@ -13,6 +13,7 @@ from tpufit.diagnosis.code_values import (
     calculate,
     combine,
     either,
+    element_of,
 )
 from tpufit.diagnosis.notebook_cells import Place
 
@@ -89,7 +90,7 @@ class Walk:
                 )
                 self.run(node.finalbody)
             case ast.For():
-                self.assign(node.target, combine([self.value(node.iter)]))
+                self.assign(node.target, element_of(self.value(node.iter)))
                 self.run(node.body + node.orelse)
             case ast.expr():
                 self.value(node)
@@ -166,6 +167,8 @@ class Walk:
             ):
                 sides = self.value(left), self.value(right)
                 return combine(sides, constant=calculate(operator, *(s.constant for s in sides)))
+            case ast.comprehension():
+                return element_of(self.value(node.iter))
             case ast.UnaryOp(op=ast.Not()):
                 operand = self.value(node.operand).constant
                 return Value(constant=operand if operand is UNKNOWN else not operand)

@@ -19,6 +19,8 @@ _PLAIN_PUNCTUATION = str.maketrans("\u2018\u2019\u201c\u201d\u2010\u2013\u2212",
 # IPython shows the source around each frame, and an error's text in source is not that error.
 _FRAME_ARROW = re.compile(r"\s*(?:-+>|❱) *\d+(?: |$)")
 _FRAME_SOURCE = re.compile(r"\s*\d+(?: |$)")
+_GAP = re.compile(r"(?<!\\)\.[{*]")
+_NEW_RECORD = re.compile(r"\[\w|(?:INFO|WARNING|ERROR|DEBUG)\b|[EFIW]\d{4} |\d{4}-\d\d-\d\d")
 _QUOTE_LENGTH = 240
 _MOST_ALIKE = 500
 _NO_DIGITS = str.maketrans("", "", "0123456789")
@@ -64,13 +66,12 @@ class LogText:
         self._numbers = [number for number, _ in numbered]
         self.lines = [line for _, line in numbered]
         squeezed = ["".join(line.lower().split()) for line in self.lines]
-        self._views = [
-            (
-                joint.join(squeezed),
-                list(itertools.accumulate((len(s) + len(joint) for s in squeezed), initial=0)),
-            )
-            for joint in ("\n", "")
-        ]
+        wraps = itertools.starmap(_is_wrapped, itertools.pairwise([*self.lines, ""]))
+        self._apart = _view([f"{line}\n" for line in squeezed])
+        self._unwrapped = _view(
+            [s if w else f"{s}\n" for s, w in zip(squeezed, wraps, strict=True)]
+        )
+        self._joined = _view(squeezed)
 
     def find(self, *patterns: str) -> Hit | None:
         """The first place where the first pattern that matches does so."""
@@ -79,7 +80,9 @@ class LogText:
     def find_all(self, pattern: str) -> Iterator[Hit]:
         """Matches within a line, or failing that, across line ends."""
         compiled = re.compile(pattern.replace(" ", ""))
-        for text, starts in self._views:
+        # Across any line end, a pattern with a gap would pair the words of unrelated messages.
+        across = self._unwrapped if _GAP.search(pattern) else self._joined
+        for text, starts in (self._apart, across):
             match = None
             for match in compiled.finditer(text):
                 first = bisect.bisect_right(starts, match.start()) - 1
@@ -89,6 +92,19 @@ class LogText:
                 yield Hit(self._numbers[first], quote, match.groups(""))
             if match:
                 return
+
+
+def _view(pieces: list[str]) -> tuple[str, list[int]]:
+    """The text, and where each piece starts."""
+    return "".join(pieces), list(itertools.accumulate(map(len, pieces), initial=0))
+
+
+def _is_wrapped(line: str, following: str) -> bool:
+    """Whether `following` may continue `line`, which had no room for its first word."""
+    if abs(len(line) - len(following)) > 1 and _NEW_RECORD.match(following):
+        return False
+    has_room = len(line) + len(following.partition(" ")[0]) + 2 < len(following)
+    return not has_room or line.endswith(tuple(",:{[("))
 
 
 def _around(passage: str, letters_before: int) -> str:

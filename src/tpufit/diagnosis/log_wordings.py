@@ -32,10 +32,12 @@ WORDINGS = (
         "Another process holds the TPU, or a dead one left its lock behind.",
         (
             r"tpu (?:device|chip)?s? (?:is|are) (?:already|currently) (?:in use|being used)",
+            _TPU + r"(?:is)?(?:already)? in use by (?:another)?(?:process|pid)",
             r"libtpu(?:\.so)? (?:is)? already in use",
             r"libtpu multi-?process lockfile",
             r"libtpu_lockfile.{0,40}(?:permission denied|resource temporarily unavailable)",
-            _DEVICE + r".{0,80}(?:busy|in use|operation not permitted|cannot be opened)",
+            _DEVICE + r"\W{0,3}(?:is)?(?:already)? in use",
+            _DEVICE + r".{0,80}(?:busy|operation not permitted|cannot be opened)",
             r"(?:couldn'?t|could not|cannot|can'?t|failed to|unable to) open "
             rf"(?:the)?(?:tpu)?(?:device|iommu group)?:?{_Q}{_DEVICE}(?!.{{0,30}}no such file)",
             _TPU + r".{0,80}device or resource busy",
@@ -115,7 +117,8 @@ WORDINGS = (
         "The code asks for a TPU, and this machine has none.",
         (
             r"not connected to a tpu runtime",
-            r"no (?:jellyfish|ba16c7433) device found",
+            # At INFO level, JAX says this on every machine that has libtpu and no TPU.
+            r"(?m)^(?!.{0,60}(?:info|i\d{4})).*no (?:jellyfish|ba16c7433) device found",
             r"(?:error|exception):.{0,80}no tpu (?:device|core|chip)s? (?:were|was|are)? "
             r"(?:found|available|detected)",
             r"unknown backend:?\W?tpu",
@@ -136,6 +139,7 @@ WORDINGS = (
             r"google tpu may be present",
             r"no (?:gpu/tpu|tpu/gpu|tpu) (?:devices?)? found\W{0,3}falling back to cpu",
             _TPU + r".{0,120}falling back to (?:the)? cpu",
+            r"(?:import|os)error: libtpu\.so: cannot open shared object",
             r"defaulting to pjrt_device=cpu",
             r"runtimeerror:.{0,60}backend\W?tpu.{0,80}failed to open.{0,200}libtpu",
             r"chip\(s\), but jax runs on cpu",
@@ -166,6 +170,7 @@ WORDINGS = (
         (
             r"ran out of memory (?:in memory space|on|in) hbm",
             r"exceeded hbm capacity",
+            r"hbm (?:oom|out of memory)",
             r"exceeds (?:the)? available hbm",
             r"(?:compiletime\w*oom|runtime(?:buffer|program)allocationfailure)",
             r"error allocating device buffer",
@@ -198,7 +203,8 @@ WORDINGS = (
             r"indivisibleerror",
             r"axis sizes that are not evenly divisible",
             r"batch.{0,80}(?:must be|should be|needs to be|has to be|not|isn't) (?:evenly)? "
-            rf"(?:divisible by|a multiple of) (?:the)?(?:number of|num_|\d+)?{_DEVICES}",
+            r"(?:divisible (?:the)? by|a multiple of) "
+            rf"(?:the)?(?:number of|num_|\d+)?(?:{_DEVICES}|process)",
             r"batch.{0,60}(?:cannot|can't|not) be (?:\w{0,7})(?:divided|split|sharded) evenly",
         ),
     ),
@@ -216,6 +222,10 @@ WORDINGS = (
         "An operation has no TPU version, has a data-dependent shape, or cannot be sharded.",
         (
             r"not found for platforms?\W{0,3}tpu",
+            r"translation rule for primitive\W\w+\W not found(?!for)",
+            r"is only implemented on (?:the)? cpu (?:and gpu)? backend",
+            r"only f32 and c64 types are implemented in",
+            r"callbacks do not support jvp",
             r"mosaic kernels cannot be automatically partitioned",
             r"detected unsupported operations when trying to compile",
             rf"no registered{_Q}\w+{_Q}opkernel for{_Q}(?:xla_)?tpu",
@@ -226,7 +236,7 @@ WORDINGS = (
             r"unimplemented primitive in pallas tpu lowering",
             r"to not contain x64 element types",
             r"must be a compile-time constant",
-            r"dynamic (?:dimension|shape).{0,80}(?:is|are) not (?:supported|implemented)",
+            r"dynamic (?:dimension|shape|spatial).{0,80}(?:is|are) not (?:supported|implemented)",
             r"nonconcretebooleanindexerror",
             r"size argument of jnp\.\w+ must be statically specified",
             r"host callback.{0,60}not supported",
@@ -254,14 +264,16 @@ WORDINGS = (
         "quota",
         "A quota is used up. Preempted nodes and queued resources count until they are deleted.",
         (
-            r"quota limit.{0,160}(?:exceeded|exhausted|reached)",
-            r"quota\W?[\w/.-]{0,80}(?:tpu|gpu|cpus|in_use_addresses|ssd_total)[\w-]*\W?exceeded",
+            r"quota limit.{0,160}(?<!not)(?<!not been)(?:exceeded|exhausted|reached)",
+            r"you have reached [a-z]+_\w+ limit",
+            r"quota\W?[\w/.-]{0,80}(?:tpu|gpu|cpus|in_use_addresses|ssd_total)[\w-]*"
+            r"\W?(?:exceeded|exhausted)",
             r"quota metrics exceed quota limits",
             r"quota exceeded for.{0,160}" + _TPU,
             r"google\.rpc\.quotafailure.{0,400}" + _TPU,
             r"(?:code|reason)\W{1,4}quota_?exceeded",
             r"(?:exceeded|reached|exhausted|insufficient).{0,30}tpu.{0,12}quota",
-            r"tpu quota.{0,30}(?:exceeded|reached|exhausted)",
+            r"tpu quota.{0,30}(?<!not)(?<!not been)(?:exceeded|reached|exhausted)",
         ),
     ),
     Wording(
@@ -269,11 +281,13 @@ WORDINGS = (
         "The zone has no free TPU of that kind just now. Your quota is not the cause.",
         (
             r"no more capacity in the zone",
-            r"insufficient (?:reserved|tpu)? capacity",
+            r"insufficient (?:reserved|tpu) capacity",
+            r"(?m)(?:^|[^a-z])insufficient capacity",
+            r"insufficient capacity.{0,60}(?:zone|region|try again)",
             r"zone_resource_pool_exhausted",
             r"does not have enough resources available to fulfill",
             r"(?:gce_|state:|\()stockout",
-            r"no backend with tpu available",
+            r"no (?:backend with tpu|tpu backends?) (?:is|are)? available",
         ),
     ),
     Wording(

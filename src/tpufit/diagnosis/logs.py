@@ -12,7 +12,7 @@ from tpufit.diagnosis.log_wordings import HARMLESS, WORDINGS
 from tpufit.diagnosis.remedies import REMEDIES
 
 _SIZE = r"([\d.]+)([kmgt]?)i?b?"
-_LEAST_PADDING_BYTES = 100 << 20
+_LEAST_PADDING_BYTES = 64 << 20
 _LEAST_EXPANSION = 1.5
 _LEAST_COMPILES = 4
 # Start-up compiles small primitives for many shapes, which is normal; a step is another matter.
@@ -53,6 +53,8 @@ def _findings(log: LogText) -> list[Finding]:
     for finding in (_remote_generator(log), _padding(log), _repeated_compiles(log), _gathers(log)):
         if finding:
             found.setdefault(finding.code, finding)
+    if finding := _over_the_limit(log):
+        found.setdefault(finding.code, finding)
     if not found.keys() & {"quota", "out-of-memory"} and (finding := _operation_code_8(log)):
         found.setdefault(finding.code, finding)
     if "out-of-memory" in found:
@@ -87,6 +89,14 @@ def _with_sizes(finding: Finding, log: LogText) -> Finding:
     needed, limit = (format_bytes(_bytes(*hit.groups[i : i + 2])) for i in (0, 2))
     message = finding.message.replace("\n", f" It needs {needed} of {limit}.\n", 1)
     return dataclasses.replace(finding, message=message)
+
+
+def _over_the_limit(log: LogText) -> Finding | None:
+    """The figures of a refusal, quoted without its first words. Healthy runs print them too."""
+    for hit in log.find_all(f"used {_SIZE} of {_SIZE} hbm"):
+        if _bytes(*hit.groups[:2]) > _bytes(*hit.groups[2:]):
+            return _finding("out-of-memory", "The step does not fit in one chip's memory.", hit)
+    return None
 
 
 def _remote_generator(log: LogText) -> Finding | None:
@@ -160,9 +170,10 @@ def _repeated_compiles(log: LogText) -> Finding | None:
 def _operation_code_8(log: LogText) -> Finding | None:
     """Code 8 means any exhausted resource, so it counts only for a TPU request with no other."""
     hit = log.find(
-        r"code(?<!exit code)(?<!exited with code)(?<!return code)(?<!exit_code)\W{0,3}8(?![\d.])"
+        r"code(?<!exit code)(?<!exited with code)(?<!return code)(?<!exit_code)\W{0,3}8(?![\d.x])"
     )
-    if hit and log.find("operation", "zone", "tpus", "queued.?resource") and not log.find("quota"):
+    is_request = hit and log.find("operation", "zone", "tpus", "queued.?resource")
+    if hit and is_request and not log.find("quota.{0,160}(?:limit|exceed|exhaust|fail)"):
         meaning = "The request ended with code 8 and names no quota: the zone is full."
         return _finding("no-capacity", meaning, hit)
     return None

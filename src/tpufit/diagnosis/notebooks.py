@@ -20,6 +20,7 @@ _RETIRED_VARIABLES = ("COLAB_TPU_ADDR", "XRT_TPU_CONFIG")
 _CONTRIB = re.compile(r"(?:tf|tensorflow)\.contrib\b")
 _GENERATOR_METHODS = ("fit_generator", "predict_generator", "evaluate_generator")
 _WORKER_OPTIONS = ("workers", "use_multiprocessing", "max_queue_size")
+_SAME_IN_A_JOB = ("epochs", "steps_per_epoch", "callbacks", "class_weight")
 _MOST_QUOTES = 4
 
 
@@ -222,7 +223,7 @@ def _job_options(training: Training) -> dict[str, str]:
         "data": data[0] if len(data) == 1 else f"({', '.join(data or ['x', 'y'])})",
         "validation": named.get("validation_data"),
         "batch_size": str(size) if type(size) is int else "128",
-        **{name: named.get(name) for name in ("epochs", "steps_per_epoch", "callbacks")},
+        **{name: named.get(name) for name in _SAME_IN_A_JOB},
     }
     return {name: text for name, text in options.items() if text}
 
