@@ -5,11 +5,15 @@ import dataclasses
 import json
 import math
 import sys
+import sysconfig
+import traceback
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+import tpufit
 from tpufit.errors import TpufitError
 
 JsonOption = Annotated[
@@ -36,6 +40,10 @@ def reporting(as_json: bool) -> Iterator[Outcome]:
             except OSError as error:
                 fix = "Check the path, its permissions and the free disk space."
                 raise TpufitError("file-error", str(error), fix) from error
+            except TpufitError:
+                raise
+            except Exception as error:
+                raise _unforeseen(error) from error
     except TpufitError as error:
         print(f"Error ({error.code}): {error}", file=sys.stderr)
         failure = error
@@ -45,6 +53,25 @@ def reporting(as_json: bool) -> Iterator[Outcome]:
     elif outcome.text:
         print(outcome.text)
     raise typer.Exit(outcome.exit_code) from failure
+
+
+def _unforeseen(error: Exception) -> TpufitError:
+    """A fault in the user's own code is bad input, and is shown without the libraries' frames."""
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if _is_users(f.filename)]
+    said = "".join(traceback.format_exception_only(error)).rstrip()
+    if frames or (isinstance(error, SyntaxError) and _is_users(error.filename or "")):
+        message = f"The job's code failed.\n{''.join(traceback.format_list(frames))}{said}"
+        return TpufitError("bad-job", message, "Correct it, and run the same command again.")
+    traceback.print_exception(error)
+    fix = "The traceback above shows where. `tpufit doctor` may recognise it."
+    return TpufitError("unexpected-error", said, fix, exit_code=1)
+
+
+def _is_users(file: str) -> bool:
+    path = Path(file)
+    libraries = (Path(tpufit.__file__).parent, Path(sysconfig.get_path("stdlib")))
+    is_installed = bool({"site-packages", "dist-packages"} & set(path.parts))
+    return path.is_file() and not is_installed and not any(map(path.is_relative_to, libraries))
 
 
 def _strict(value: Any) -> Any:

@@ -1,13 +1,17 @@
 """TARGET: `file.py:job`, or a packed dataset, which gets the recipe for its kind of data."""
 
+import contextlib
 import dataclasses
 import importlib.util
 import sys
+from collections.abc import Iterator
 from pathlib import Path
+from types import ModuleType
 from typing import Annotated, Any
 
 import typer
 
+import tpufit
 from tpufit.errors import TpufitError
 from tpufit.job import Job
 from tpufit.recipes import recipe_for
@@ -67,9 +71,10 @@ def _job_in_script(file: Path, name: str) -> Job:
         raise TpufitError("bad-target", f"{file} does not exist.", "Pass file.py:job.")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     sys.path.insert(0, str(file.parent))
-    spec.loader.exec_module(module)
+    with _only_defining(module, file, name):
+        spec.loader.exec_module(module)
     job = getattr(module, name, None)
-    if callable(job):
+    if callable(job) and not hasattr(job, "get_config"):  # A model is callable too.
         job = job()
     if not isinstance(job, Job):
         jobs = [key for key, value in vars(module).items() if isinstance(value, Job)]
@@ -80,3 +85,32 @@ def _job_in_script(file: Path, name: str) -> Job:
             + (f" The file has: {', '.join(jobs)}." if jobs else ""),
         )
     return job
+
+
+class _JobReached(BaseException):
+    """Not an `Exception`, so that the script's own handlers let it through."""
+
+
+@contextlib.contextmanager
+def _only_defining(module: ModuleType, file: Path, name: str) -> Iterator[None]:
+    """Run a script as if it had no arguments, and only until it would train the job itself."""
+
+    def fit(job: Job, *arguments: Any, **options: Any) -> Any:
+        if is_loading and job is vars(module).get(name):
+            raise _JobReached
+        return real_fit(job, *arguments, **options)
+
+    real_fit, argv, is_loading = tpufit.fit, sys.argv, True
+    vars(tpufit)["fit"], sys.argv = fit, [str(file)]
+    try:
+        yield
+    except _JobReached:
+        pass
+    except SystemExit as ending:
+        raise TpufitError(
+            "bad-target",
+            f"{file} exited with {ending.code!r} while it was being loaded.",
+            'Put what it does as a program under `if __name__ == "__main__":`.',
+        ) from None
+    finally:
+        vars(tpufit)["fit"], sys.argv, is_loading = real_fit, argv, False
