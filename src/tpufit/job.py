@@ -1,5 +1,6 @@
 """What to train, as a plain record."""
 
+import inspect
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -99,10 +100,20 @@ class Job:
             raise _bad_field("data", None, "a packed dataset, its path, or arrays as (x, y)")
         if not isinstance(self.cache, str | os.PathLike | None) or str(self.cache)[:4] == "gs:/":
             raise _bad_field("cache", self.cache, 'a local folder, such as "cache"')
-        if self.augment is not None and not callable(self.augment):
+        if self.augment is not None and not _takes_two(self.augment):
             raise _bad_field("augment", self.augment, "a function of (example, rng)")
         if self.class_weight is not None and not _is_weight_table(self.class_weight):
             raise _bad_field("class_weight", self.class_weight, "a dict such as {0: 1.0, 1: 5.0}")
+
+
+def _takes_two(function: Any) -> bool:
+    try:
+        inspect.signature(function).bind("example", "rng")
+    except TypeError:
+        return False
+    except ValueError:
+        pass  # A compiled function may have no signature.
+    return True
 
 
 def _is_weight_table(table: object) -> bool:

@@ -123,6 +123,7 @@ def test_callbacks_rotation_and_slow_input_are_found_on_a_slice_of_several_hosts
     ("function", "words"),
     [
         (lambda x: jnp.linalg.eigvals(x[:, :, None] * x[:, None]).real, "eig in layer odd"),
+        (lambda x: jax.pure_callback(np.sin, x, x), "host callback in layer odd"),
         (lambda x: x + x[x > 0].sum(), "in layer odd is data-dependent"),
         (lambda x: x if x.sum() > 0 else -x, "in layer odd is data-dependent"),
         (lambda x: x + x[:, : x.argmax()].sum(), "in layer odd is data-dependent"),

@@ -1,4 +1,5 @@
 import json
+import random
 from collections import deque
 
 import keras
@@ -45,3 +46,25 @@ def test_state_is_restored_and_settings_are_not():
     np.testing.assert_array_equal(new.best[0], np.arange(500, dtype="float32"), strict=True)
     assert new.best[1] == np.float32(0.1)
     assert new.rng.random() == np.random.default_rng(3).random()
+
+
+def test_older_random_generators_are_restored():
+    def change(old):
+        old.generators = [np.random.RandomState(3), random.Random(3)]
+
+    restored = carry_over(Remembering(1), Remembering(1), change).generators
+    assert [g.random() for g in restored] == [
+        np.random.RandomState(3).random(),
+        random.Random(3).random(),
+    ]
+
+
+def test_state_outlives_a_resume_with_the_same_callback():
+    callback = Remembering(1)
+    first = CallbackMemory([callback])
+    callback.best = 0.5
+    second = CallbackMemory([callback])
+    second.restore(*first.capture())
+    fresh = Remembering(1)
+    CallbackMemory([fresh]).restore(*second.capture())
+    assert fresh.best == 0.5

@@ -7,6 +7,8 @@ import pytest
 from support.models import classifier, table
 
 import tpufit
+from tpufit.program.building import build_model
+from tpufit.program.workload import Workload
 
 
 class Spy(keras.layers.Layer):
@@ -154,10 +156,38 @@ def uncompiled():
     return keras.Sequential([keras.layers.Dense(1)])
 
 
+class WrittenForTensorFlow(keras.Sequential):
+    def train_step(self, data):
+        return {}
+
+
+def with_old_step():
+    model = WrittenForTensorFlow([keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    return model
+
+
+def test_callbacks_see_the_history_and_may_not_freeze_layers(tmp_path):
+    class Freezer(keras.callbacks.Callback):
+        def on_epoch_begin(self, epoch, logs=None):
+            self.model.layers[0].trainable = len(self.model.history.history.get("loss", ())) < 2
+
+    options = {"model": classifier, "data": table(), "callbacks": [Freezer()]}
+    run = tpufit.fit(tpufit.Job(**options, epochs=2), tmp_path)
+    assert run.model.history.history == run.history
+    with pytest.raises(tpufit.TpufitError, match="changed which layers train"):
+        tpufit.fit(tpufit.Job(**options, epochs=3), tmp_path)
+
+
 @pytest.mark.parametrize(
     ("change", "code", "named"),
     [
         ({"model": uncompiled}, "bad-model", "compile"),
+        ({"model": with_old_step}, "bad-model", "train_step(self, state, data)"),
+        ({"model": keras.layers.Dense(1)}, "bad-model", "single Dense layer"),
+        ({"data": table()[0]}, "input-mismatch", "no labels"),
+        ({"validation": table()[0]}, "input-mismatch", "no labels"),
+        ({"augment": lambda example: example}, "bad-argument", "(example, rng)"),
         ({"model": lambda: None}, "bad-model", "returned None"),
         ({"model": lambda a, b: None}, "bad-model", "['a', 'b']"),
         ({"data": table(features=7)}, "input-mismatch", "float32[7]"),
@@ -176,3 +206,14 @@ def test_bad_jobs_are_named_and_leave_nothing(tmp_path, change, code, named):
         tpufit.fit(tpufit.Job(**{"model": classifier, "data": table()} | change), tmp_path / "run")
     assert error.value.code == code and named in str(error.value)
     assert not (tmp_path / "run").exists()
+
+
+def test_a_builder_that_resets_the_precision_is_told_so(capsys):
+    def build():
+        keras.backend.clear_session()
+        return classifier()
+
+    build_model(
+        Workload.of(tpufit.Job(model=build, data=table())), "mixed_bfloat16", pretrained=False
+    )
+    assert "float32, not mixed_bfloat16" in capsys.readouterr().err

@@ -147,3 +147,35 @@ def test_moving_averages_become_the_final_weights(tmp_path):
         return classifier(optimizer=keras.optimizers.SGD(0.5, use_ema=True, ema_momentum=0.5))
 
     assert_like_keras(tmp_path, build, table(13))
+
+
+@pytest.mark.parametrize(
+    "mix",
+    [
+        lambda hidden: layers.BatchNormalization()(hidden, training=True),
+        lambda hidden: keras.ops.reshape(hidden, (13, 3)),
+    ],
+    ids=["batch statistics at inference", "a fixed batch size"],
+)
+def test_padding_does_not_reach_a_model_whose_rows_meet(tmp_path, mix):
+    inputs = keras.Input((6,))
+    model = keras.Model(inputs, mix(layers.Dense(3)(inputs)))
+    model.compile("sgd", "mse")
+    x = table(13)[0]
+    job = tpufit.Job(model=model, data=(x, x[:, :3]), validation=(x, x[:, :3]), batch_size=13)
+    run = tpufit.fit(job, tmp_path)
+    predicted, expected = run.predict(x), np.asarray(model(x))
+    np.testing.assert_allclose(predicted, expected, atol=1e-5)
+    assert run.history["val_loss"] == pytest.approx([((expected - x[:, :3]) ** 2).mean()], 1e-4)
+
+
+def test_class_weights_apply_to_each_token_of_sparse_labels(tmp_path):
+    model = keras.Sequential([keras.Input((4, 6)), layers.Dense(3, activation="softmax")])
+    model.compile("sgd", "crossentropy")
+    x, y = (array.reshape(4, 4, *array.shape[1:]) for array in table(16))
+    weights = np.array([5.0, 1.0, 0.0])
+    losses = np.asarray(keras.losses.sparse_categorical_crossentropy(y, model(x)))
+    job = tpufit.Job(model=model, data=(x, y), class_weight=dict(enumerate(weights)))
+    assert tpufit.fit(job, tmp_path).history["loss"] == pytest.approx(
+        [(losses * weights[y]).mean()]
+    )

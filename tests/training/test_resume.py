@@ -197,3 +197,33 @@ def test_nan_weights_behind_a_finite_loss_are_not_saved(tmp_path):
     with pytest.raises(tpufit.TpufitError, match="weights hold NaN or infinity after step 1"):
         tpufit.fit(job, tmp_path, checkpoint_every=1)
     assert saved_steps(tmp_path) == []
+
+
+def two_heads(join=keras.ops.add):
+    inputs = keras.Input((6,))
+    hidden = join(keras.layers.Dense(6)(inputs), inputs)
+    model = keras.Model(inputs, [keras.layers.Dense(1)(hidden), keras.layers.Dense(1)(hidden)])
+    model.compile("sgd", ["mse", "mae"], metrics=[[], [keras.metrics.Precision()]])
+    return model
+
+
+def test_a_cell_that_runs_again_keeps_the_names_of_its_metrics(tmp_path):
+    x, y = table(16)
+    data = (x, [x[:, 0], y > 0])
+    options = {"data": data, "validation": data, "batch_size": 8, "epochs": 2}
+    first = tpufit.fit(tpufit.Job(model=two_heads, **options), tmp_path, time_limit=0)
+    names = set(first.evaluate(data))
+    run = tpufit.fit(tpufit.Job(model=two_heads, **options), tmp_path)
+    assert (first.step, run.model.output_names != first.model.output_names) == (1, True)
+    assert set(run.evaluate(data)) == names
+    expected = dict.fromkeys([*names, *(f"val_{name}" for name in names)], 2)
+    assert {name: len(values) for name, values in run.history.items()} == expected
+    with pytest.raises(tpufit.TpufitError, match=r"the run has \['Add'\]"):
+        tpufit.fit(tpufit.Job(model=lambda: two_heads(keras.ops.multiply), **options), tmp_path)
+
+
+def test_a_run_that_failed_before_any_save_takes_the_mended_data(tmp_path):
+    x, y = table()
+    with pytest.raises(tpufit.TpufitError, match="No checkpoint had been saved"):
+        tpufit.fit(tpufit.Job(model=classifier, data=(x * np.nan, y)), tmp_path)
+    assert tpufit.fit(tpufit.Job(model=classifier, data=(x, y)), tmp_path).finished

@@ -29,6 +29,7 @@ _NEEDS_VALUES = (
 )
 _NEEDS_SIZES = re.compile("sequences of concrete values|must have static start|must be static")
 _NO_RULE = re.compile(r"rule for primitive '(\w+)' not found")
+_WITHOUT_CALLBACK = "Write it with keras.ops, or move it into the data or Job(augment=...)."
 _MOST_NAMED = 5
 
 
@@ -57,7 +58,7 @@ def callback_findings(jaxpr: Any, layers: LayerNames) -> list[Finding]:
         Finding(
             "unsupported-op",
             f"A host callback makes the TPU wait for Python in every step: {places}.",
-            "Write it with keras.ops, or move it into the data or Job(augment=...).",
+            _WITHOUT_CALLBACK,
         )
     ]
 
@@ -70,6 +71,9 @@ def failure_finding(error: BaseException, jaxpr: Any, layers: LayerNames | None)
     """
     place = _place(layer_that_raised(error))
     for cause in causes(error):
+        if "callbacks do not support JVP" in str(cause):
+            message = f"A host callback in {place} has no gradient, and stalls the TPU every step."
+            return Finding("unsupported-op", message, _WITHOUT_CALLBACK, "error")
         if isinstance(cause, _NEEDS_VALUES) or _NEEDS_SIZES.search(str(cause)):
             return Finding(
                 "unsupported-op",

@@ -10,7 +10,7 @@ import jax
 import keras
 
 from tpufit.console import say
-from tpufit.data.columns import Column, describe_columns, to_keras, unflatten
+from tpufit.data.columns import Column, describe_columns, to_keras, unflatten, with_roles
 from tpufit.errors import TpufitError
 from tpufit.job import BuildContext
 from tpufit.program.evaluation_steps import whole_test_step
@@ -50,12 +50,14 @@ def build_model(workload: Workload, precision: str, *, pretrained: bool) -> kera
             _note_fixed_precision(model, precision)
         else:
             model = call_builder(job.model, workload.columns, workload.data.classes, pretrained)
+            _note_lost_precision(model, precision)
         if not model.compiled or model.optimizer is None:
             raise TpufitError(
                 "bad-model",
                 f"The model {model.name!r} has not been compiled with an optimizer.",
                 "Call model.compile(optimizer=..., loss=...) first.",
             )
+        _check_own_steps(model, evaluates=workload.validation is not None)
         _create_variables(model, workload)
     return model
 
@@ -98,6 +100,12 @@ def _takes_context(builder: Any) -> bool:
         if parameter.default is parameter.empty
         and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
     ]
+    if isinstance(builder, keras.Layer):
+        raise TpufitError(
+            "bad-model",
+            f"The model is a single {type(builder).__name__} layer.",
+            "Wrap it in keras.Sequential, and compile that.",
+        )
     if len(required) > 1:
         raise TpufitError(
             "bad-model",
@@ -115,16 +123,50 @@ def _note_fixed_precision(model: keras.Model, wanted: str) -> None:
         )
 
 
+def _note_lost_precision(model: keras.Model, wanted: str) -> None:
+    if model_precision(model) == "float32" == keras.config.dtype_policy().name != wanted:
+        say(
+            f"Warning: the builder reset the dtype policy, so the model is float32, not {wanted}. "
+            "keras.backend.clear_session() does that; take it out of the builder."
+        )
+
+
+def _check_own_steps(model: keras.Model, evaluates: bool) -> None:
+    for name in ("train_step", "test_step")[: 1 + evaluates]:
+        signature = inspect.signature(getattr(model, name))
+        try:
+            signature.bind("state", "data")
+        except TypeError:
+            raise TpufitError(
+                "bad-model",
+                f"{type(model).__name__}.{name} takes {signature}, as on TensorFlow or torch.",
+                f"On JAX it is {name}(self, state, data) and returns (logs, state). If only the "
+                "loss is custom, remove it and override compute_loss.",
+            ) from None
+
+
 @contextlib.contextmanager
 def explaining_mismatch(what: str, columns: Mapping[str, Column]) -> Iterator[None]:
     """Turn what Keras raises on data that does not suit the model into a `TpufitError`."""
     try:
         yield
-    except (ValueError, TypeError, KeyError) as error:
+    except (ValueError, TypeError, KeyError, AttributeError, RuntimeError) as error:
+        data = f"{what} of {describe_columns(columns)}"
+        # Keras wraps whatever else a model's first call raises.
+        if isinstance(error, RuntimeError) and "Unable to automatically build" in str(error):
+            cause = error.__context__ or error
+            message = f"The model fails on {data}. {type(cause).__name__}: {cause}"
+            fix = "Call the model on one batch to see where."
+            raise TpufitError("bad-model", message, fix) from error
+        lacks_labels = "NoneType" in str(error) and not with_roles(columns, "y")
+        if isinstance(error, AttributeError | RuntimeError) and not lacks_labels:
+            raise
         raise TpufitError(
             "input-mismatch",
-            f"The model does not accept {what} of {describe_columns(columns)}. Keras says: {error}",
-            "Make the model's input, output and loss agree with the data.",
+            f"The model does not accept {data}. Keras says: {error}",
+            "There are no labels: pass (x, y)."
+            if lacks_labels
+            else "Make the model's input, output and loss agree with the data.",
         ) from error
 
 

@@ -6,6 +6,9 @@ from typing import Any, NamedTuple
 
 import jax
 
+from tpufit.data.columns import Column
+from tpufit.program.building import explaining_mismatch
+
 CompileWatcher = Callable[[str, str], contextlib.AbstractContextManager[None]]
 
 
@@ -29,7 +32,8 @@ class CompiledStep:
         key = (*[(name, batch[name].shape, batch[name].dtype) for name in sorted(batch)], *static)
         if key not in self.executables:
             shapes = ", ".join(f"{n}: {a.dtype}{list(a.shape)}" for n, a in batch.items())
-            with self._watcher(self.name, shapes):
+            columns = {name: Column(a.shape[1:], a.dtype.name) for name, a in batch.items()}
+            with self._watcher(self.name, shapes), explaining_mismatch("examples", columns):
                 self.executables[key] = self.jitted.lower(carried, batch, *static).compile()
         return self.executables[key]
 

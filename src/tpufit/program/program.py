@@ -14,6 +14,7 @@ from tpufit.program import evaluation_steps, microbatches
 from tpufit.program.compiled_step import Call, CompiledStep, CompileWatcher, unwatched
 from tpufit.program.evaluation_steps import Forward
 from tpufit.program.forward_pass import computed_by
+from tpufit.program.padding import feels_padding
 from tpufit.program.placement import Placement
 from tpufit.program.plan import Plan
 from tpufit.program.remat import rematerialised
@@ -66,8 +67,9 @@ class Program:
         self.forward = step("forward pass", self._forward_pass)
         self._score = CompiledStep("scoring", self._score_step, unwatched, **scoring)
         self.test = step("test step", self._test_step, **scoring)
-        self._predict = step("predict step", self._predict_step)
+        self._predict = step("predict step", self._predict_step, static_argnums=2)
         self._is_separable: bool | None = None
+        self._feels_padding: bool | None = None
 
     def abstract_state(self) -> State:
         return abstract(self.variables, self.shardings)
@@ -93,27 +95,48 @@ class Program:
 
     def evaluates_in_two_parts(self, state: State, batch: dict[str, Any]) -> bool:
         if self._is_separable is None:
-            self._is_separable = not evaluation_steps.has_own_evaluation(
-                self.model
-            ) and evaluation_steps.is_separable(
-                self.model,
-                self.forward.jitted.trace(state.weights, with_roles(batch, "x")).out_info,
-                len(next(iter(batch.values()))),
+            is_stock = not evaluation_steps.has_own_evaluation(self.model)
+            passed = self._traced_forward(state, batch) if is_stock else None
+            self._is_separable = passed is not None and evaluation_steps.is_separable(
+                self.model, passed, _slots(batch)
             )
         return self._is_separable
 
     def evaluate(self, state: State, batch: dict[str, Any], rows: int) -> tuple[list[Any], Logs]:
         """The metric variables after the first `rows` rows of `batch`, and their results."""
         state = state._replace(optimizer=[])
-        if not self.evaluates_in_two_parts(state, batch):
+        if not self.evaluates_in_two_parts(state, batch) or self._must_cut(state, batch, rows):
             return self.test(state, batch, rows)
         passed = self.forward(state.weights, with_roles(batch, "x"))
         return self._score((state, passed._replace(losses=[])), batch, rows)
 
-    def predict(self, state: State, batch: dict[str, Any]) -> Any:
-        if overrides(self.model, keras.Model, "predict_step"):
-            return self._predict(state.weights, with_roles(batch, "x"))
-        return self.forward(state.weights, with_roles(batch, "x")).outputs
+    def predict(self, state: State, batch: dict[str, Any], rows: int) -> Any:
+        """The outputs for at least the first `rows` rows of `batch`."""
+        inputs = with_roles(batch, "x")
+        if overrides(self.model, keras.Model, "predict_step") or self._must_cut(state, batch, rows):
+            return self._predict(state.weights, inputs, rows)
+        return self.forward(state.weights, inputs).outputs
+
+    def _traced_forward(self, state: State, batch: dict[str, Any]) -> Forward | None:
+        """None if the model refuses the batch, as one with a fixed batch size does once padded."""
+        try:
+            return self.forward.jitted.trace(state.weights, with_roles(batch, "x")).out_info
+        except (ValueError, TypeError):
+            return None  # Any other fault shows again when the real rows are run.
+
+    def _must_cut(self, state: State, batch: dict[str, Any], rows: int) -> bool:
+        """Whether padding has to go before the forward pass, at one compile for each size."""
+        if rows == _slots(batch):
+            return False
+        if self._feels_padding is None:
+            if self._traced_forward(state, batch) is None:
+                return True
+            self._feels_padding = feels_padding(
+                lambda inputs: self.forward(state.weights, inputs).outputs,
+                with_roles(batch, "x"),
+                rows,
+            )
+        return self._feels_padding
 
     def _train_step(
         self, carried: tuple[State, jax.Array], batch: dict[str, Any], rows: int
@@ -121,7 +144,7 @@ class Program:
         state, health = carried
         batch = self.placement.first_rows(batch, rows)
         if self.workload.class_weight:
-            batch = weigh_classes(batch, self.workload.class_weight)
+            batch = weigh_classes(self.model, batch, self.workload.class_weight)
         parts = min(self.plan.microbatches, rows)
         remat = computed_by(self.model, rematerialised)
         with remat if self.plan.remat else contextlib.nullcontext():
@@ -136,7 +159,8 @@ class Program:
     def _forward_pass(self, weights: Any, batch: dict[str, Any]) -> Forward:
         return evaluation_steps.forward(self.model, weights, batch)
 
-    def _predict_step(self, weights: Any, batch: dict[str, Any]) -> Any:
+    def _predict_step(self, weights: Any, batch: dict[str, Any], rows: int) -> Any:
+        batch = self.placement.first_rows(batch, rows)
         return evaluation_steps.predict(self.model, weights, batch)
 
     def _score_step(
@@ -149,3 +173,8 @@ class Program:
     def _test_step(self, state: State, batch: dict[str, Any], rows: int) -> tuple[list[Any], Logs]:
         batch = self.placement.first_rows(batch, rows)
         return evaluation_steps.whole_test_step(self.model, state, batch)
+
+
+def _slots(batch: dict[str, Any]) -> int:
+    """The rows of a batch, padding included."""
+    return len(next(iter(batch.values())))

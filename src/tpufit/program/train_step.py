@@ -10,6 +10,7 @@ import keras
 from tpufit.data.columns import to_keras
 from tpufit.errors import TpufitError
 from tpufit.program.state import State
+from tpufit.runtime.keras_internals import compiled_losses
 
 Logs = dict[str, jax.Array]
 
@@ -29,11 +30,16 @@ def update(model: keras.Model, state: State, batch: dict[str, jax.Array]) -> tup
         ) from error
 
 
-def weigh_classes(batch: dict[str, Any], class_weight: Mapping[int, float]) -> dict[str, Any]:
+def weigh_classes(
+    model: keras.Model, batch: dict[str, Any], class_weight: Mapping[int, float]
+) -> dict[str, Any]:
     """Turn labels into sample weights as Keras does, multiplying any that are already there."""
     labels = batch["y"]
-    if labels.ndim > 1:
-        labels = labels[..., 0] if labels.shape[-1] == 1 else labels.argmax(-1)
+    names = [repr(getattr(loss, "fn", loss)) for loss in compiled_losses(model)]
+    if labels.ndim > 1 and labels.shape[-1] == 1:
+        labels = labels[..., 0]
+    elif labels.ndim > 1 and not any("sparse" in name.lower() for name in names):
+        labels = labels.argmax(-1)  # A sparse loss has a class index for each pixel or token.
     table = [class_weight.get(index, 1.0) for index in range(max(class_weight) + 1)]
     indices = jnp.round(labels.astype(jnp.float32)).astype(jnp.int32)
     weights = (

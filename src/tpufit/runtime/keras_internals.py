@@ -84,6 +84,11 @@ def update_metrics(
     return {**logs}, list(metrics)
 
 
+def automatic_names() -> list[str]:
+    """The stems, such as "dense" or "auc", that Keras has made names from in this process."""
+    return list(global_state.get_global_attribute("object_name_uids") or ())
+
+
 @contextlib.contextmanager
 def keeping_name_counts() -> Iterator[None]:
     """Give back the automatic layer names that the block uses, so the next build gets the same."""

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from tpufit.console import say
 from tpufit.errors import TpufitError
-from tpufit.files import PathLike
+from tpufit.files import PathLike, check_path
 from tpufit.storage import lease
 from tpufit.storage.bucket_path import BucketPath
 from tpufit.storage.client import Access, explain, stop_caching_listings
@@ -44,7 +44,8 @@ _mirrors: dict[Path, _Mirror] = {}
 def mirrored(path: PathLike, *, must_exist: bool = False) -> Iterator[Path]:
     """Yield `path` itself, or a mirror of it. Errors raised inside name the gs:// path."""
     if (url := BucketPath.of(path)) is None:
-        yield Path(path)
+        check_path("The run directory", path)
+        yield Path(path).expanduser()
         return
     stop_caching_listings()
     with tempfile.TemporaryDirectory(prefix="tpufit-run-") as scratch:

@@ -6,6 +6,7 @@ and a resumed run may have new ones.
 """
 
 import itertools
+import random
 from collections import Counter, deque
 from collections.abc import Sequence
 from pathlib import Path
@@ -53,6 +54,8 @@ class CallbackMemory:
             attributes = vars(self._callbacks[key])
             for name, encoded in states[key]["attributes"].items():
                 attributes[name] = _refill(attributes.get(name), _decode(encoded, arrays))
+                # A callback that served an earlier call may have begun with this very value.
+                self._at_start[key].pop(name, None)
 
     def rewind_csv_logs(self, states: dict[str, Any], epoch: int) -> None:
         """Bring each CSVLogger's file back to the checkpoint, and have the logger append to it."""
@@ -125,6 +128,10 @@ def _encode(value: Any, arrays: list[np.ndarray]) -> Any:
         return {type(value).__name__: [_encode(item, arrays) for item in value]}
     if isinstance(value, np.random.Generator):
         return {"generator": _encode(value.bit_generator.state, arrays)}
+    if type(value) is np.random.RandomState:
+        return {"random_state": _encode(value.get_state(legacy=False), arrays)}
+    if type(value) is random.Random:
+        return {"random": _encode(value.getstate(), arrays)}
     raise _NotPlainDataError
 
 
@@ -143,6 +150,15 @@ def _decode(encoded: Any, arrays: list[np.ndarray]) -> Any:
         generator = np.random.Generator(getattr(np.random, state["bit_generator"])())
         generator.bit_generator.state = state
         return generator
+    if kind == "random_state":
+        state = _decode(content, arrays)
+        legacy = np.random.RandomState(getattr(np.random, state["bit_generator"])())
+        legacy.set_state(state)
+        return legacy
+    if kind == "random":
+        standard = random.Random()
+        standard.setstate(_decode(content, arrays))
+        return standard
     return _CONTAINERS[kind](_decode(item, arrays) for item in content)
 
 

@@ -30,7 +30,7 @@ class Callbacks:
     def __init__(self, program: Program) -> None:
         job = program.workload.job
         self.all = [c for c in job.callbacks if is_first_host() or not isinstance(c, _WRITERS)]
-        self._program = program
+        self._program, self._optimizer = program, program.model.optimizer
         for callback in self.all:
             callback.set_model(program.model)
             callback.set_params(
@@ -48,6 +48,8 @@ class Callbacks:
         with self._whole_weights_on_host():
             for callback in self.all:
                 getattr(callback, hook)(*arguments)
+        if hook != "on_train_end":
+            self._require_same_model(hook)
         return read_variables(variables, shardings, state)
 
     def notify_batch(self, hook: str, state: State, index: int, logs: dict[str, Any]) -> State:
@@ -75,6 +77,18 @@ class Callbacks:
             if isinstance(callback, keras.callbacks.CSVLogger):
                 keras.callbacks.CSVLogger.on_train_end(callback)
 
+    def _require_same_model(self, hook: str) -> None:
+        """The compiled step would go on as before, and ignore such a change in silence."""
+        model, trained = self._program.model, self._program.variables.trainable
+        is_same = [*map(id, model.trainable_variables)] == [*map(id, trained)]
+        if not is_same or model.optimizer is not self._optimizer:
+            raise TpufitError(
+                "bad-argument",
+                f"In {hook}, a callback compiled the model again or changed which layers train.",
+                "Train in two stages: fit, change and compile run.model, "
+                "then fit Job(model=run.model, ...) in a new folder.",
+            )
+
     @contextlib.contextmanager
     def _whole_weights_on_host(self) -> Iterator[None]:
         """Let `get_weights` and `set_weights` work on a model that no one device could hold."""
@@ -88,6 +102,12 @@ class Callbacks:
                 yield
         finally:
             del vars(model)["get_weights"]
+
+
+def attach_history(model: keras.Model, history: dict[str, list[Any]]) -> None:
+    """Code written for Keras's own fit reads `model.history.history`."""
+    model.history = keras.callbacks.History()
+    model.history.history = history
 
 
 def _has_hooks(callback: Any, hooks: tuple[str, ...]) -> bool:

@@ -76,7 +76,7 @@ def predict(program: Program, state: State, source: Source) -> Any:
         parts.append(jax.tree.map(lambda array: _widened(array[:rows]), to_host(outputs)))
 
     for batch in _batches(program, source, "Predicting"):
-        in_flight.append((program.predict(state, batch.arrays), batch.rows))
+        in_flight.append((program.predict(state, batch.arrays, batch.rows), batch.rows))
         if len(in_flight) > 1:
             collect()
     collect()

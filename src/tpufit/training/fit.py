@@ -101,6 +101,8 @@ def _open_run(
 ) -> tuple[Program, RunRecord]:
     """Build the job, and write nothing until it is known to be the run's own."""
     stored = run_directory.existing_record(run_dir)
+    if stored and run_directory.failed_before_saving(run_dir, stored):
+        stored = None  # Mending the data or the model is the way on, and nothing is lost by it.
     continued = stored if origin == run_dir else RunRecord.read(origin)
     program = planned_program(job, continued.plan if continued else None, meter.compiling)
     check_callbacks(program)

@@ -1,5 +1,6 @@
 """What must stay the same for a run to continue, and how to name a difference."""
 
+import contextlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -29,6 +30,8 @@ def identify(program: Program) -> dict[str, Any]:
         "class weights": workload.class_weight,
         "model": {
             "layers": [_describe_layer(layer) for layer in all_layers(model)[1:]],
+            "class": type(model).__name__,
+            "operations": _operations(model),
             "optimizer": type(model.optimizer).__name__,
             "loss": [_loss_name(loss) for loss in keras.tree.flatten(model.loss)],
         }
@@ -62,11 +65,18 @@ def _describe_source(source: Source) -> dict[str, Any]:
     }
 
 
+def _operations(model: keras.Model) -> list[str]:
+    """What functional models do between their layers, as in `x + y`."""
+    graphs = [layer for layer in all_layers(model) if isinstance(layer, keras.Function)]
+    found = [one for graph in graphs for one in graph.operations]
+    return sorted(type(one).__name__ for one in found if not isinstance(one, keras.Layer))
+
+
 def _describe_layer(layer: keras.Layer) -> dict[str, Any]:
-    try:
-        config = {} if isinstance(layer, keras.Model) else layer.get_config()
-    except NotImplementedError:
-        config = {}
+    config = {}
+    # Keras trains a layer whose get_config is missing or broken.
+    with contextlib.suppress(Exception):
+        config = {} if isinstance(layer, keras.Model) else dict(layer.get_config())
     settings = {k: v for k, v in config.items() if k not in _UNSTABLE_SETTINGS and _is_plain(v)}
     return {"class": type(layer).__name__, "settings": settings}
 
@@ -82,17 +92,19 @@ def _loss_name(loss: Any) -> str | None:
     """One spelling for "mse", its function and its class."""
     if loss is None:
         return None
-    resolved = keras.losses.get(loss) if isinstance(loss, str) else loss
-    name = getattr(resolved, "__name__", type(resolved).__name__)
+    with contextlib.suppress(ValueError):  # "crossentropy" is resolved only with the data.
+        loss = keras.losses.get(loss) if isinstance(loss, str) else loss
+    name = loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
     return name.replace("_", "").lower()
 
 
 def _differences(path: str, stored: Any, current: Any) -> Iterator[str]:
     if isinstance(stored, dict) and isinstance(current, dict):
-        # A setting that only one side has comes from another Keras version, not another model.
+        # A setting that only one side has comes from another version, not another model.
         is_settings = path.endswith("settings")
         for key in stored | current:
-            if not is_settings or (key in stored and key in current):
+            is_optional = is_settings or key in ("class", "operations")
+            if not is_optional or (key in stored and key in current):
                 yield from _differences(f"{path} {key}", stored.get(key), current.get(key))
     elif (
         isinstance(stored, list)

@@ -18,11 +18,12 @@ from tpufit.program.state import read_variables, write_variables
 from tpufit.program.train_step import losses_in
 from tpufit.runtime.keras_internals import refresh_derived_state
 from tpufit.training.callback_state import CallbackMemory
-from tpufit.training.callbacks import Callbacks
+from tpufit.training.callbacks import Callbacks, attach_history
 from tpufit.training.checkpoints import Checkpoints, Snapshot, UnsoundStateError
 from tpufit.training.epoch_display import EpochDisplay
 from tpufit.training.evaluation import MetricReset, evaluate, plain_logs
 from tpufit.training.hosts import Ballot, Wish
+from tpufit.training.log_names import under_names
 from tpufit.training.meter import Meter
 from tpufit.training.prefetch import Prefetcher
 from tpufit.training.save_schedule import SaveSchedule
@@ -66,7 +67,9 @@ class Loop:
         self.cursor = Cursor(**resumed.progress["cursor"]) if resumed else Cursor()
         self._saved_step = self.cursor.step
         self._health = program.health_at(self.cursor.step)
+        self._log_names: list[str] = resumed.progress.get("log_names", []) if resumed else []
         self._model.stop_training = False
+        attach_history(self._model, self.cursor.history)
         if resumed:
             self._resume(resumed)
         else:
@@ -151,7 +154,7 @@ class Loop:
             last_logs = self._run_steps(batches, display)
             if last_logs is None:
                 return False
-            logs = plain_logs(last_logs)
+            logs = self._named(plain_logs(last_logs))
             display.show(cursor.step_in_epoch, logs)
         self._require_finite_loss()
         with self._meter.phase("validation"):
@@ -203,6 +206,7 @@ class Loop:
                     next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
             wish = self._ballot.cast(self._wish(at_epoch_end=False))
             if wish or self._schedule.is_due_by_count(cursor.step):
+                self._log_names = self._log_names or [*logs]
                 self._require_finite_loss()
                 if Wish.STOP in wish:
                     return None
@@ -216,8 +220,13 @@ class Loop:
         results = evaluate(
             self._program, state, self._workload.validation, self._callbacks.around_test_batch
         )
+        results = self._named(results)
         self._notify("on_test_end", results)
         return {f"val_{name}": value for name, value in results.items()}
+
+    def _named(self, logs: dict[str, Any]) -> dict[str, Any]:
+        self._log_names = self._log_names or [*logs]
+        return under_names(self._log_names, logs)
 
     def _wish(self, at_epoch_end: bool) -> Wish:
         wish = Wish.NOTHING
@@ -256,6 +265,7 @@ class Loop:
             "cursor": vars(self.cursor),
             "callbacks": remembered,
             "given_rate": self._given_rate,
+            "log_names": self._log_names,
         }
         try:
             with self._meter.saving():

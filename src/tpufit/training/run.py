@@ -14,7 +14,9 @@ from tpufit.program.state import State, read_variables
 from tpufit.run_record import RunRecord
 from tpufit.storage import mirrors
 from tpufit.training import evaluation
+from tpufit.training.callbacks import attach_history
 from tpufit.training.evaluation import MetricReset
+from tpufit.training.log_names import under_names
 
 
 class Run:
@@ -34,6 +36,7 @@ class Run:
         self.path = mirrors.address(path) if mirrors.is_mirror(path) else path
         self.model: keras.Model = program.model
         self.history = record.history
+        attach_history(self.model, self.history)
         self.step = record.step
         self.finished = record.status == "finished"
         self._record, self._program, self._fresh_metrics = record, program, fresh_metrics
@@ -56,7 +59,8 @@ class Run:
         """The loss and metrics over every row of `data`, which is of any kind that `Job` takes."""
         source = open_source(data, like=self._program.workload.data)
         with explaining_mismatch("examples", source.columns):
-            return evaluation.evaluate(self._program, self._state(), source)
+            results = evaluation.evaluate(self._program, self._state(), source)
+        return under_names(self.history, results)
 
     def predict(self, x: Any) -> Any:
         """The model's outputs for every row of `x`, as NumPy arrays nested like the outputs."""

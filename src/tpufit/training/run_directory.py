@@ -120,6 +120,10 @@ def has_checkpoints(run_dir: Path) -> bool:
     return any(path.name.isdecimal() for path in (run_dir / CHECKPOINTS_FOLDER).glob("*"))
 
 
+def failed_before_saving(run_dir: Path, record: RunRecord) -> bool:
+    return record.status in ("diverged", "stopped") and not has_checkpoints(run_dir)
+
+
 def new_record(program: Program, identity: dict[str, Any]) -> RunRecord:
     workload = program.workload
     return RunRecord(
