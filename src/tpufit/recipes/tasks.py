@@ -13,7 +13,7 @@ from tpufit.recipes.metrics import MacroF1, RocAuc
 from tpufit.recipes.scaling import rounded
 
 _FEWEST_SPARSE_CLASSES = 32
-_HIGHEST_HEAD_RATE = 3e-3
+_HIGHEST_HEAD_RATE = 8e-3
 
 
 @dataclass(frozen=True)
@@ -48,13 +48,13 @@ class Task:
         """Probabilities or numbers, in float32.
 
         A new head needs a far higher rate than a pretrained network bears. Under Adam, scaling
-        its input does that: given the network's `fine_tuning_rate`, the head's is 1 / width. It
+        its input does that: given the network's `fine_tuning_rate`, the head's is 4 / width. It
         starts at zero, so that no noise reaches the network in the first steps.
         """
         x, initializer = features, "glorot_uniform"
         if fine_tuning_rate is not None:
             x = layers.LayerNormalization(center=False, scale=False)(x)
-            head_rate = min(1 / x.shape[-1], _HIGHEST_HEAD_RATE)
+            head_rate = min(4 / x.shape[-1], _HIGHEST_HEAD_RATE)
             x = layers.Rescaling(rounded(max(1.0, head_rate / fine_tuning_rate)))(x)
             initializer = "zeros"
         activation = {"classes": "softmax", "multilabel": "sigmoid"}.get(self.kind)

@@ -111,4 +111,17 @@ def _from_checkpoint(checkpoint: Checkpoint, from_scratch: bool) -> Backbone:
     network = functools.partial(vit if kind == "vit" else resnet, checkpoint)
     if from_scratch:
         return Backbone(lambda size, _: network(size, False), 5e-4, is_trained=False)
-    return Backbone(network, 4e-5 if kind == "vit" else 5e-4, is_trained=True)
+    if kind == "vit":
+        return Backbone(network, 4e-5, is_trained=True)
+
+    def with_stored_statistics(size: Size, pretrained: bool) -> keras.Model:
+        """A batch's own statistics cost the learnt features several points of accuracy."""
+        model = network(size, pretrained)
+        for layer in model.layers:
+            layer.trainable = not isinstance(layer, layers.BatchNormalization)
+        return model
+
+    # timm's a1 to a3 training leaves kernels many times larger than usual, which bear larger steps.
+    tag = checkpoint.config.get("pretrained_cfg", {}).get("tag") or ""
+    rate = 4e-4 if tag.startswith(("a1", "a2", "a3")) else 1e-4
+    return Backbone(with_stored_statistics, rate, is_trained=True)
