@@ -7,6 +7,7 @@ nibabel and pydicom. Each case trains for three steps on a few real examples.
 """
 
 import csv
+import dataclasses
 import json
 import subprocess
 import sys
@@ -81,12 +82,27 @@ CASES = {
 }
 
 
+def with_quick_statistics(builder):
+    """Three steps leave BatchNormalization's averages so far off that all outputs are alike."""
+
+    def build(context):
+        from tpufit.runtime.keras_internals import all_layers
+
+        model = builder(context)
+        for layer in all_layers(model):
+            if type(layer).__name__ == "BatchNormalization":
+                layer.momentum = 0.0
+        return model
+
+    return build
+
+
 def compare(case, data, python, work):
     prepare, options = CASES[case]
     raw, packing = prepare(data, work / "raw")
     dataset = tpufit.pack(raw, work / "packed", **packing)
     job = tpufit.recipes.recipe_for(dataset, epochs=3, batch_size=len(dataset), **options)
-    run = tpufit.fit(job, work / "run")
+    run = tpufit.fit(dataclasses.replace(job, model=with_quick_statistics(job.model)), work / "run")
     bundle = tpufit.export(run, work / "bundle", onnx=True)
     spec = bundle.features
     rows = np.concatenate([extract_rows(spec, e.raw)["x"] for e in find_examples(spec, raw)])
@@ -114,7 +130,7 @@ def compare(case, data, python, work):
         f"{spread:.1e}; runtimes {bundle.runtimes}",
         flush=True,
     )
-    return difference <= LIMIT
+    return difference <= LIMIT and spread > 100 * LIMIT
 
 
 if __name__ == "__main__":
