@@ -1,4 +1,4 @@
-"""Train a recipe on real data, and score it on examples that neither trained nor validated it.
+"""Score a recipe on real data: on examples that neither trained it nor chose its epoch.
 
     python benchmarks/recipes.py flowers DATA [--work FOLDER]
 
@@ -40,9 +40,16 @@ def flowers_from_scratch(data, work):
 
 
 def flowers(data, work):
-    seen, unseen = packed(data / "flowers", work / "packed", size="160x160").split(0.2, seed=1)
-    job = recipe_for(seen, backbone="hf://timm/resnet18.a1_in1k", epochs=3)
-    return accuracy(tpufit.fit(job, work / "run"), unseen), 0.85
+    """Over five folds, as the score of any one split moves by several points with its photos.
+
+    It is the last epoch's, so that the held-out photos have chosen nothing.
+    """
+    dataset, scores = packed(data / "flowers", work / "packed", size="160x160"), []
+    for fold in range(5):
+        job = recipe_for(dataset, backbone="hf://timm/resnet18.a1_in1k", epochs=3, fold=fold)
+        scores.append(tpufit.fit(job, work / f"fold-{fold}").history["val_accuracy"][-1])
+    print("folds:", ", ".join(f"{score:.4f}" for score in scores))
+    return float(np.mean(scores)), 0.85
 
 
 def vessels(data, work):

@@ -3,6 +3,7 @@
 import atexit
 import os
 import shutil
+import signal
 import tempfile
 from pathlib import Path
 
@@ -24,6 +25,8 @@ os.environ.update(
 )
 for _credentials in ("GOOGLE_APPLICATION_CREDENTIALS", "CLOUDSDK_CONFIG"):
     os.environ.pop(_credentials, None)
+# A shell starts its background jobs with Ctrl-C ignored.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("quick")
