@@ -1,6 +1,8 @@
 """Show an epoch as it runs, and sum it up in one line."""
 
+import contextlib
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from tpufit.console import Progress, format_seconds, say
@@ -25,6 +27,13 @@ class EpochDisplay:
     def restart_clock(self, done: int) -> None:
         """Leave a compile out of the speed."""
         self._started, self._timed_from = time.monotonic(), done
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """The first save often follows the first step, and would then pass for its speed."""
+        started = time.monotonic()
+        yield
+        self._started += time.monotonic() - started
 
     def show(self, done: int, logs: dict[str, Any]) -> None:
         if done > self._timed_from:

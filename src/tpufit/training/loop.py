@@ -210,7 +210,8 @@ class Loop:
                 self._require_finite_loss()
                 if Wish.STOP in wish:
                     return None
-                self._save()
+                with display.paused():
+                    self._save()
 
     def _validate(self) -> dict[str, Any]:
         if self._workload.validation is None:
