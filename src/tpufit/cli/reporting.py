@@ -15,6 +15,7 @@ import typer
 
 import tpufit
 from tpufit.errors import TpufitError
+from tpufit.files import explaining_os_errors
 
 JsonOption = Annotated[
     bool, typer.Option("--json", help="Print one JSON object on stdout; progress goes to stderr.")
@@ -36,10 +37,8 @@ def reporting(as_json: bool) -> Iterator[Outcome]:
         # Keras and users' own code print too.
         with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
             try:
-                yield outcome
-            except OSError as error:
-                fix = "Check the path, its permissions and the free disk space."
-                raise TpufitError("file-error", str(error), fix) from error
+                with explaining_os_errors():
+                    yield outcome
             except TpufitError:
                 raise
             except Exception as error:

@@ -50,11 +50,9 @@ def _findings(log: LogText) -> list[Finding]:
     for code, meaning, patterns, severity, fix in WORDINGS:
         if code not in found and (hit := log.find(*patterns)):
             found[code] = _finding(code, meaning, hit, severity, fix)
-    for finding in (_remote_generator(log), _padding(log), _repeated_compiles(log), _gathers(log)):
-        if finding:
+    for look in (_remote_generator, _padding, _repeated_compiles, _gathers, _over_the_limit):
+        if finding := look(log):
             found.setdefault(finding.code, finding)
-    if finding := _over_the_limit(log):
-        found.setdefault(finding.code, finding)
     if not found.keys() & {"quota", "out-of-memory"} and (finding := _operation_code_8(log)):
         found.setdefault(finding.code, finding)
     if "out-of-memory" in found:
