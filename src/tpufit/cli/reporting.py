@@ -5,7 +5,6 @@ import dataclasses
 import json
 import math
 import sys
-import sysconfig
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,9 +12,9 @@ from typing import Annotated, Any
 
 import typer
 
-import tpufit
 from tpufit.errors import TpufitError
 from tpufit.files import explaining_os_errors
+from tpufit.user_code import is_library
 
 JsonOption = Annotated[
     bool, typer.Option("--json", help="Print one JSON object on stdout; progress goes to stderr.")
@@ -67,10 +66,7 @@ def _unforeseen(error: Exception) -> TpufitError:
 
 
 def _is_users(file: str) -> bool:
-    path = Path(file)
-    libraries = (Path(tpufit.__file__).parent, Path(sysconfig.get_path("stdlib")))
-    is_installed = bool({"site-packages", "dist-packages"} & set(path.parts))
-    return path.is_file() and not is_installed and not any(map(path.is_relative_to, libraries))
+    return Path(file).is_file() and not is_library(file)
 
 
 def _strict(value: Any) -> Any:

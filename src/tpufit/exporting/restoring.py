@@ -22,13 +22,17 @@ from tpufit.program.building import call_builder, global_precision
 from tpufit.program.state import write_variables
 from tpufit.run_record import CHECKPOINTS_FOLDER, FINAL_FOLDER, RunRecord
 from tpufit.runtime.keras_internals import all_layers, refresh_derived_state
-from tpufit.runtime.model_snapshot import REDUCED_PRECISIONS, from_inference_config, read_snapshot
+from tpufit.runtime.model_snapshot import (
+    REDUCED_PRECISIONS,
+    from_inference_config,
+    read_snapshot,
+    snapshot_versions,
+)
 from tpufit.training.checkpoints import Checkpoints
 from tpufit.training.model_record import (
     SNAPSHOT_FILE,
     Architecture,
     builders,
-    snapshot_versions,
 )
 
 _PRECISION_KEYS = ("dtype", "name")

@@ -19,6 +19,27 @@ def all_layers(model: keras.Model) -> list[keras.Layer]:
     return list(model._flatten_layers())
 
 
+def graph_steps(graph: keras.Function) -> list[Any]:
+    """Each step's operation and arguments, then the outputs. Tensors are given as numbers."""
+    numbers: dict[int, str] = {}
+
+    def numbered(value: Any) -> Any:
+        if isinstance(value, keras.KerasTensor):
+            return numbers.setdefault(id(value), f"#{len(numbers)}")
+        if isinstance(value, dict):  # Its keys may be automatic names.
+            return [numbered(item) for item in value.values()]
+        return [*map(numbered, value)] if isinstance(value, list | tuple) else value
+
+    places = {id(operation): place for place, operation in enumerate(graph.operations)}
+    levels = sorted(graph._nodes_by_depth.items(), reverse=True)
+    steps = [
+        [places[id(n.operation)], n.arguments.args, n.arguments.kwargs, n.outputs]
+        for _, nodes in levels
+        for n in nodes
+    ]
+    return list(numbered([graph.inputs, steps, graph.outputs]))
+
+
 def build_for_training(model: keras.Model, batch: Any) -> None:
     """Create the variables of the model, its metrics and its optimizer from a batch's shapes."""
     model._symbolic_build(data_batch=batch)

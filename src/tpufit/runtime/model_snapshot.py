@@ -10,7 +10,6 @@ import contextlib
 import io
 import pickle
 import sys
-import sysconfig
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -23,6 +22,8 @@ import numpy as np
 from keras.src.ops.node import Node
 from keras.src.saving.serialization_lib import ObjectSharingScope
 from keras.src.utils.backend_utils import DynamicBackend
+
+from tpufit.user_code import is_library
 
 REDUCED_PRECISIONS = ("mixed_bfloat16", "mixed_float16", "bfloat16", "float16")
 
@@ -65,6 +66,10 @@ def from_inference_config(config: dict[str, Any], custom_objects: dict[str, Any]
     """A run is the user's own work, so its Lambda layers are trusted."""
     with ObjectSharingScope(), warnings.catch_warnings(action="ignore"):
         return keras.saving.deserialize_keras_object(config, custom_objects, safe_mode=False)
+
+
+def snapshot_versions() -> dict[str, str]:
+    return {"python": "{}.{}".format(*sys.version_info), "keras": keras.__version__}
 
 
 def write_snapshot(model: keras.Model) -> bytes:
@@ -147,13 +152,12 @@ class _Pickler(cloudpickle.Pickler):
 @contextlib.contextmanager
 def _own_modules_by_value() -> Iterator[None]:
     """A module that pip did not install may not be there when the snapshot is read."""
-    library = sysconfig.get_path("stdlib")
     already = cloudpickle.list_registry_pickle_by_value()
     own = []
     for name, module in list(sys.modules.items()):
         contents = getattr(module, "__dict__", {})
         file = str(contents.get("__file__"))
-        is_installed = file.startswith(library) or "-packages" in file or name in already
+        is_installed = is_library(file) or name in already
         is_framework = name.partition(".")[0] in ("tpufit", "keras", "jax", "jaxlib", "numpy")
         is_source = file.endswith(".py") and contents["__name__"] == name
         if is_source and not is_installed and not is_framework:

@@ -21,6 +21,7 @@ from tpufit.storage import mirrors
 from tpufit.training import run_directory
 from tpufit.training.callbacks import check_callbacks
 from tpufit.training.checkpoints import Checkpoints
+from tpufit.training.edits import warn_of_edits
 from tpufit.training.evaluation import MetricReset
 from tpufit.training.hosts import explaining_lost_peers, from_every_host, is_first_host
 from tpufit.training.identity import identify, require_same
@@ -110,6 +111,8 @@ def _open_run(
     for folder, record in ((run_dir, stored), (origin, continued)):
         if record is not None:
             require_same(folder, record.identity, identity)
+    if continued is not None:
+        warn_of_edits(origin, program.model)
     from_every_host(0)  # Every host has read the directory before the first one changes it.
     with run_directory.explaining_write_errors(run_dir):
         if is_first_host() and origin != run_dir:

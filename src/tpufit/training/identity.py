@@ -77,13 +77,13 @@ def _describe_layer(layer: keras.Layer) -> dict[str, Any]:
     # Keras trains a layer whose get_config is missing or broken.
     with contextlib.suppress(Exception):
         config = {} if isinstance(layer, keras.Model) else dict(layer.get_config())
-    settings = {k: v for k, v in config.items() if k not in _UNSTABLE_SETTINGS and _is_plain(v)}
+    settings = {k: v for k, v in config.items() if k not in _UNSTABLE_SETTINGS and is_plain(v)}
     return {"class": type(layer).__name__, "settings": settings}
 
 
-def _is_plain(value: Any) -> bool:
+def is_plain(value: Any) -> bool:
     if isinstance(value, list | tuple):
-        return all(map(_is_plain, value))
+        return all(map(is_plain, value))
     # NaN equals nothing, so it could never match.
     return value is None or (type(value) in (bool, int, float, str) and value == value)
 

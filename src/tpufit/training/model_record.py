@@ -4,7 +4,6 @@ import contextlib
 import functools
 import io
 import json
-import sys
 import weakref
 import zipfile
 from collections.abc import Callable
@@ -24,7 +23,8 @@ from tpufit.program.evaluation_steps import predict
 from tpufit.program.program import Program
 from tpufit.program.state import abstract
 from tpufit.run_record import MODEL_FILE, PROBE_FILE
-from tpufit.runtime.model_snapshot import inference_config, write_snapshot
+from tpufit.runtime.model_snapshot import inference_config, snapshot_versions, write_snapshot
+from tpufit.training.edits import computation_entry
 from tpufit.training.run import Run
 
 MODEL_VERSION = 1
@@ -70,10 +70,6 @@ def remember_builder(run_id: str, model_or_builder: Any) -> None:
         del builders[next(iter(builders))]
 
 
-def snapshot_versions() -> dict[str, str]:
-    return {"python": "{}.{}".format(*sys.version_info), "keras": keras.__version__}
-
-
 def write_architecture(run_dir: Path, model: keras.Model) -> None:
     """Describing the model runs the user's code. Whatever that raises, the model trains."""
     config = snapshot = None
@@ -90,7 +86,7 @@ def write_architecture(run_dir: Path, model: keras.Model) -> None:
     variables = [[(str(v.dtype), list(v.shape)) for v in group] for group in groups]
     architecture = Architecture(config, snapshot, variables, _describe_losses(model))
     header = {"format": "tpufit-run", "version": MODEL_VERSION}
-    write_json(run_dir / MODEL_FILE, header | architecture._asdict())
+    write_json(run_dir / MODEL_FILE, header | architecture._asdict() | computation_entry(model))
 
 
 def read_architecture(run_dir: Path) -> Architecture:
