@@ -169,6 +169,30 @@ def test_padding_does_not_reach_a_model_whose_rows_meet(tmp_path, mix):
     assert run.history["val_loss"] == pytest.approx([((expected - x[:, :3]) ** 2).mean()], 1e-4)
 
 
+class Unrowed(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.dense = layers.Dense(3)
+
+    def call(self, x):
+        rows = self.dense(x)
+        return {"rows": rows, "flat": keras.ops.ravel(rows), "mean": keras.ops.mean(rows)}
+
+    def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
+        return keras.ops.mean((y_pred["rows"] - y) ** 2)
+
+
+@pytest.mark.parametrize("batch_size", [8, 12])
+def test_outputs_without_a_row_for_each_example_come_back_whole(tmp_path, batch_size):
+    model, x = Unrowed(), table(21)[0]
+    model.compile("sgd")
+    run = tpufit.fit(tpufit.Job(model=model, data=(x, x[:, :3]), batch_size=batch_size), tmp_path)
+    predicted, rows = run.predict(x), np.asarray(model.dense(x))
+    means = [rows[start : start + batch_size].mean() for start in range(0, 21, batch_size)]
+    for name, expected in {"rows": rows, "flat": rows.ravel(), "mean": means}.items():
+        np.testing.assert_allclose(predicted[name], expected, atol=1e-5)
+
+
 def test_class_weights_apply_to_each_token_of_sparse_labels(tmp_path):
     model = keras.Sequential([keras.Input((4, 6)), layers.Dense(3, activation="softmax")])
     model.compile("sgd", "crossentropy")

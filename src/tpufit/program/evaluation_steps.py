@@ -66,5 +66,8 @@ def has_own_evaluation(model: keras.Model) -> bool:
 def is_separable(model: keras.Model, passed: Forward, rows: int) -> bool:
     """Whether padding can be cut from `passed`: it has a row each, and no loss over the batch."""
     penalties = sum(variable.regularizer is not None for variable in model.trainable_weights)
-    outputs = jax.tree.leaves(passed.outputs)
-    return len(passed.losses) == penalties and all(o.shape[:1] == (rows,) for o in outputs)
+    return len(passed.losses) == penalties and has_a_row_each(passed, rows)
+
+
+def has_a_row_each(passed: Forward, rows: int) -> bool:
+    return all(output.shape[:1] == (rows,) for output in jax.tree.leaves(passed.outputs))

@@ -110,12 +110,12 @@ class Program:
         passed = self.forward(state.weights, with_roles(batch, "x"))
         return self._score((state, passed._replace(losses=[])), batch, rows)
 
-    def predict(self, state: State, batch: dict[str, Any], rows: int) -> Any:
-        """The outputs for at least the first `rows` rows of `batch`."""
+    def predict(self, state: State, batch: dict[str, Any], rows: int) -> tuple[Any, bool]:
+        """The outputs for the first `rows` rows of `batch`, and whether padding follows them."""
         inputs = with_roles(batch, "x")
         if overrides(self.model, keras.Model, "predict_step") or self._must_cut(state, batch, rows):
-            return self._predict(state.weights, inputs, rows)
-        return self.forward(state.weights, inputs).outputs
+            return self._predict(state.weights, inputs, rows), False
+        return self.forward(state.weights, inputs).outputs, rows < _slots(batch)
 
     def _traced_forward(self, state: State, batch: dict[str, Any]) -> Forward | None:
         """None if the model refuses the batch, as one with a fixed batch size does once padded."""
@@ -129,7 +129,8 @@ class Program:
         if rows == _slots(batch):
             return False
         if self._feels_padding is None:
-            if self._traced_forward(state, batch) is None:
+            passed = self._traced_forward(state, batch)
+            if passed is None or not evaluation_steps.has_a_row_each(passed, _slots(batch)):
                 return True
             self._feels_padding = feels_padding(
                 lambda inputs: self.forward(state.weights, inputs).outputs,

@@ -69,14 +69,16 @@ def evaluate(
 def predict(program: Program, state: State, source: Source) -> Any:
     """The model's outputs for `source`, with half-precision outputs widened to float32."""
     parts: list[Any] = []
-    in_flight: deque[tuple[Any, int]] = deque()
+    in_flight: deque[tuple[Any, int | None]] = deque()
 
     def collect() -> None:
         outputs, rows = in_flight.popleft()
-        parts.append(jax.tree.map(lambda array: _widened(array[:rows]), to_host(outputs)))
+        # An output for a whole batch, such as a mean, gives one value a batch.
+        parts.append(jax.tree.map(lambda a: _widened(np.atleast_1d(a)[:rows]), to_host(outputs)))
 
     for batch in _batches(program, source, "Predicting"):
-        in_flight.append((program.predict(state, batch.arrays, batch.rows), batch.rows))
+        outputs, is_padded = program.predict(state, batch.arrays, batch.rows)
+        in_flight.append((outputs, batch.rows if is_padded else None))
         if len(in_flight) > 1:
             collect()
     collect()
