@@ -1,6 +1,8 @@
 """Packing and caching Python sources."""
 
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +12,7 @@ from support.python_sources import KINDS, Rows, X, Y, everything, examples, job,
 import tpufit
 from tpufit.data import store
 from tpufit.data.job_data import open_job_data
-from tpufit.data.python_data import storing
+from tpufit.data.python_data import cache, storing
 
 
 @pytest.mark.parametrize("kind", ["function of batches", "generator object", "indexable"])
@@ -40,6 +42,20 @@ def test_the_cache_is_made_once_and_notices_other_data(tmp_path):
     assert max(reads) < 64
     error = refusal(open_job_data, job(lambda: counted(1), cache=tmp_path))
     assert (error.code, len(tpufit.Dataset(tmp_path / "data"))) == ("stale-cache", 1600)
+
+
+def test_jobs_that_start_together_fill_one_cache_once(tmp_path, monkeypatch):
+    is_waiting, fills = threading.Event(), []
+
+    def fill_once_the_other_waits(source, folder):
+        fills.append(is_waiting.wait(60))
+        return storing.store(source, folder)
+
+    monkeypatch.setattr(cache, "say", lambda line: line.startswith("Waiting") and is_waiting.set())
+    monkeypatch.setattr(cache, "store", fill_once_the_other_waits)
+    with ThreadPoolExecutor(2) as pool:
+        opened = list(pool.map(open_job_data, [job(Rows(), cache=tmp_path)] * 2))
+    assert (fills, [len(data) for data, _ in opened]) == ([True], [50, 50])
 
 
 def test_caching_an_indexable_continues_after_a_failure(tmp_path, monkeypatch):

@@ -31,11 +31,15 @@ def finish(*processes):
     return [process.returncode for process in processes], outputs
 
 
-def train_on_hosts(folder, hosts, *arguments, last_host=None, **variables):
-    """Train on `hosts` processes with 4 devices in all; `last_host` has that one's variables."""
+def free_address():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        coordinator = f"127.0.0.1:{probe.getsockname()[1]}"
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+def train_on_hosts(folder, hosts, *arguments, last_host=None, **variables):
+    """Train on `hosts` processes with 4 devices in all; `last_host` has that one's variables."""
+    coordinator = free_address()
     shared = ["--simulate", 4 // hosts, "--coordinator", coordinator, "--hosts", hosts, *arguments]
     own = [{}] * (hosts - 1) + [last_host or {}]
     return finish(

@@ -1,11 +1,22 @@
 """Real CPU processes joined by jax.distributed, with 4 simulated devices among them."""
 
 import itertools
+import json
 import signal
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
-from support import resumable_job
-from support.runs import examples_seen, last_checkpoint, saved_steps, train_on_hosts
+from support import resumable_job, sources_on_hosts
+from support.runs import (
+    examples_seen,
+    finish,
+    free_address,
+    last_checkpoint,
+    saved_steps,
+    train_on_hosts,
+)
 
 import tpufit
 from tpufit.data.order import shuffled_indices
@@ -37,3 +48,15 @@ def test_a_run_moves_from_two_hosts_to_four_to_one(tmp_path):
     order = itertools.chain(*itertools.islice(shuffled_indices(70, 12, seed=0), 24))
     seen = set().union(*map(examples_seen, tmp_path.glob("seen-*.txt")))
     assert {pair for pair in seen if pair[0] < 24 * 12} == set(list(enumerate(order))[12:])
+
+
+def test_python_sources_train_on_two_hosts_as_on_one(tmp_path):
+    command = [sys.executable, "-m", "support.sources_on_hosts", tmp_path, free_address()]
+    piped = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    hosts = [subprocess.Popen([*command, i], cwd=Path(__file__).parents[1], **piped) for i in "01"]
+    codes, outputs = finish(*hosts)
+    assert codes == [0, 0], "\n".join(outputs)
+    alone = sources_on_hosts.results(tmp_path / "alone")
+    for host in range(2):
+        found = json.loads((tmp_path / f"host-{host}.json").read_bytes())
+        assert found == {name: pytest.approx(values, rel=1e-4) for name, values in alone.items()}
