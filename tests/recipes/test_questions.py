@@ -12,10 +12,11 @@ import tpufit
 from tpufit.features import question_answering as kind
 from tpufit.features.answer_scores import Attempt, natural_questions_scores, squad_scores, word_f1
 from tpufit.features.answer_windows import cut_windows
-from tpufit.features.answering import answer_file, best_span
+from tpufit.features.answering import Span, _squad_attempt, answer_file, best_span
 from tpufit.features.natural_questions import ANSWER_TYPES
-from tpufit.features.questions import read_questions
+from tpufit.features.questions import Question, read_questions
 from tpufit.features.tokenizing import load_tokenizer, tokenizer_fields
+from tpufit.recipes import recipe_for
 
 CONTEXT = "Émile 😀 hid the key in the shed. " + "The key is bad. " * 12 + "The spare is in Oslo."
 PAGE = "Keys - wiki <P> The key is in Oslo . </P> <Ul> <Li> It is good </Li> </Ul> Footer"
@@ -138,6 +139,36 @@ def test_threshold(tiny_bert, tmp_path):
 def test_an_answer_is_widened_to_whole_words(tiny_bert, tmp_path):
     path = squad(tmp_path / "dev.json", entry("q1", "sl"))
     assert answer_as_oracle(path, tiny_bert, 48).rows == [("q1", "Oslo")]
+
+
+@pytest.mark.parametrize(
+    ("context", "widened"),
+    [("Việt Nam", "Việt"), ("राजधानी है", "राजधानी"), ("東京都", "東"), ("กรุงเทพ", "ก")],
+)
+def test_whole_words_in_scripts_with_spaces_only(context, widened):
+    question = Question("q", "where?", context, "article")
+    assert _squad_attempt(question, Span(0, 1, window=0, margin=1)).text == widened
+
+
+def test_a_test_file_with_empty_answers_is_not_taken_at_its_word(tiny_bert, tmp_path, capsys):
+    path = squad(tmp_path / "test.json", entry("q1", ""), entry("q2", ""))
+    answer_as_oracle(path, tiny_bert, 48)
+    assert "ignore its scores" in capsys.readouterr().err
+    with pytest.raises(tpufit.TpufitError, match="have no answers"):
+        recipe_for(tpufit.pack(path, tmp_path / "packed", tokenizer=tiny_bert, length=48))
+
+
+@pytest.mark.parametrize(("words", "token"), [("Oslo\noslo", "Oslo"), ("<S>\noslo", "oslo")])
+def test_a_bare_vocabulary_tells_whether_it_has_case(words, token, tmp_path):
+    (tmp_path / "vocab.txt").write_text(f"[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\n{words}")
+    assert load_tokenizer(tokenizer_fields(tmp_path)).encode("Oslo").tokens[1] == token
+
+
+def test_a_tokenizer_takes_the_hub_prefix(tiny_bert, tmp_path, monkeypatch):
+    (tmp_path / "tokenizer.json").write_text(tokenizer_fields(tiny_bert)["tokenizer_json"])
+    files = {"owner/model": tmp_path / "tokenizer.json"}
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda name, file: files[name])
+    assert tokenizer_fields("hf://owner/model")["tokenizer"] == "owner/model"
 
 
 def test_natural_questions_round_trip(tiny_bert, tmp_path):

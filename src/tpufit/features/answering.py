@@ -1,6 +1,8 @@
 """From a model's start and end scores to answers, and to the rows of a submission."""
 
 import math
+import re
+import unicodedata
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -8,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tpufit.console import say
 from tpufit.errors import TpufitError, check_count
 from tpufit.features.answer_scores import Attempt, natural_questions_scores, squad_scores
 from tpufit.features.answer_windows import Windows, cut_windows
@@ -16,7 +19,9 @@ from tpufit.features.questions import Question, read_questions
 
 Arrays = Mapping[str, np.ndarray]
 LONGEST_ANSWER = 30
-_FIRST_SCRIPT_WITHOUT_SPACES = "\u0e00"
+# Thai, Lao and Tibetan; Myanmar; Khmer; and the scripts of East Asia, where Korean attaches its
+# particles to the word. Spaces do not mark the end of an answer in these.
+_UNSPACED = re.compile(r"[\u0e00-\u109f\u1100-\u11ff\u1780-\u17ff\u2e80-\ufaff\uff00-\U0010ffff]")
 
 
 class Submission(NamedTuple):
@@ -86,6 +91,11 @@ def answer_file(
     defaults = {name + end: error.message for name, error in unreadable.items() for end in endings}
     rows += [(name, "") for name in defaults]
     scores = None
+    if is_labelled and not any(attempt.references for attempt in (*plain, *long, *short)):
+        say(
+            f"Warning: no question in {path} has an answer. If it is a test file with the answers "
+            "left empty, ignore its scores and thresholds."
+        )
     if is_labelled and plain:
         scores = squad_scores(plain, thresholds[1])
     elif is_labelled:
@@ -157,7 +167,7 @@ def _squad_attempt(question: Question, span: Span | None) -> Attempt:
 
     def splits_a_word(at: int) -> bool:
         pair = context[max(at - 1, 0) : at + 1]
-        return len(pair) == 2 and pair.isalnum() and max(pair) < _FIRST_SCRIPT_WITHOUT_SPACES
+        return len(pair) == 2 and all(map(_is_in_a_word, pair))
 
     start, end = span.start, span.end
     while splits_a_word(start):
@@ -165,6 +175,11 @@ def _squad_attempt(question: Question, span: Span | None) -> Attempt:
     while splits_a_word(end):
         end += 1
     return Attempt(context[start:end].strip(), span.margin, references)
+
+
+def _is_in_a_word(character: str) -> bool:
+    """Letters, digits and the marks that combine with them, as Hindi's vowels do."""
+    return unicodedata.category(character)[0] in "LMN" and not _UNSPACED.match(character)
 
 
 def _page_attempts(

@@ -17,7 +17,7 @@ _PURPOSE = "Tokenising text"
 
 def tokenizer_fields(name: str | Path | None = None) -> dict[str, Any]:
     """The spec's entries for a Hugging Face model name, a model folder or a tokenizer.json."""
-    name = str(name or DEFAULT_TOKENIZER)
+    name = str(name or DEFAULT_TOKENIZER).removeprefix("hf://")
     is_local = Path(name).exists()
     tokenizer = _read_tokenizer(Path(name) if is_local else _download(name))
     candidates = [(tokenizer.padding or {}).get("pad_token", ""), *_PADDING_TOKENS]
@@ -71,8 +71,9 @@ def _read_tokenizer(path: Path) -> Any:
             return tokenizers.Tokenizer.from_file(str(file))
         config = path / "tokenizer_config.json"
         settings = json.loads(config.read_bytes()) if config.exists() else {}
+        lowercase = settings.get("do_lower_case", not _has_capitals(path / "vocab.txt"))
         word_pieces = tokenizers.BertWordPieceTokenizer(
-            str(path / "vocab.txt"), lowercase=settings.get("do_lower_case", True)
+            str(path / "vocab.txt"), lowercase=lowercase
         )
         return tokenizers.Tokenizer.from_str(word_pieces.to_str())
     except Exception as error:  # The library raises plain Exception.
@@ -81,3 +82,9 @@ def _read_tokenizer(path: Path) -> Any:
             f"{file} cannot be read as a tokenizer: {error}.",
             "Pass a folder that holds tokenizer.json, or BERT's vocab.txt.",
         ) from error
+
+
+def _has_capitals(vocabulary: Path) -> bool:
+    """In words, as opposed to markers such as [CLS] or <S>."""
+    words = vocabulary.read_text(encoding="utf-8").split()
+    return any(word.isalpha() and word.istitle() and word.isascii() for word in words)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Unpack
 
 import keras
+import numpy as np
 from keras import layers
 
 import tpufit
@@ -76,7 +77,7 @@ def question_answering(
 ) -> "tpufit.Job":
     """Fine-tune `backbone`, by default the checkpoint whose tokenizer packed the questions."""
     spec = dataset.features or {}
-    if spec.get("task") != "span":
+    if spec.get("task") != "span" or not _has_an_answer(dataset):
         raise TpufitError(
             "no-recipe", "The questions have no answers.", "Pack a file that has them."
         )
@@ -91,3 +92,9 @@ def question_answering(
     return baseline_job(
         network, task, dataset, training, epochs=2, learning_rate=rate, largest_batch=64
     )
+
+
+def _has_an_answer(dataset: "tpufit.Dataset") -> bool:
+    """Test files often come with empty answers, which read as questions that have none."""
+    column = "y" if "y" in dataset.columns else "y/span"
+    return bool(dataset.read(np.arange(len(dataset)), [column])[column].any())

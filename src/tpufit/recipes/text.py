@@ -6,6 +6,7 @@ from typing import Any, Unpack
 import keras
 
 import tpufit
+from tpufit.console import say
 from tpufit.errors import TpufitError
 from tpufit.features.answer_windows import separator_id
 from tpufit.features.tokenizing import load_tokenizer, tokenizer_fields
@@ -57,10 +58,18 @@ def matching_encoder(
     name = (backbone or spec["tokenizer"]).removesuffix("/tokenizer.json")
     encoder, packed = Encoder(name), load_tokenizer(spec)
     matches = packed.get_vocab_size() <= encoder.words
-    if matches and weights is None and name != spec["tokenizer"] and _has_tokenizer(name):
-        own = load_tokenizer(tokenizer_fields(name.removeprefix("hf://")))
+    may_differ = matches and weights is None and name != spec["tokenizer"]
+    if may_differ and _has_tokenizer(name):
+        own = load_tokenizer(tokenizer_fields(name))
         matches = own.get_vocab() == packed.get_vocab()
         matches &= own.encode(_PROBE).ids == packed.encode(_PROBE).ids
+    elif may_differ and packed.get_vocab_size() != encoder.words:
+        # No refusal, since some checkpoints pad their table of words.
+        say(
+            f"Warning: {name} has {encoder.words:,} words, and the tokenizer that packed the texts "
+            f"has {packed.get_vocab_size():,}. If the two differ, the model reads the wrong words. "
+            "Put the checkpoint's tokenizer.json or vocab.txt in its folder to have that checked."
+        )
     if not matches:
         raise TpufitError(
             "input-mismatch",

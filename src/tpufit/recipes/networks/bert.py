@@ -153,9 +153,7 @@ class Encoder:
 
     def span_head(self) -> list[np.ndarray] | None:
         """The start and end scorer of a checkpoint that already answers questions."""
-        if not any(
-            "QuestionAnswering" in a for a in self.checkpoint.config.get("architectures", ())
-        ):
+        if "QuestionAnswering" not in str(self.checkpoint.config.get("architectures")):
             return None
         return self.checkpoint.tensors().dense("qa_outputs")
 
