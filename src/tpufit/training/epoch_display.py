@@ -25,7 +25,7 @@ class EpochDisplay:
         self.progress = Progress(self._label, steps, "steps", done)
 
     def restart_clock(self, done: int) -> None:
-        """Leave a compile out of the speed."""
+        """Leave a compile, and the step that ran with it, out of the speed."""
         self._started, self._timed_from = time.monotonic(), done
 
     @contextlib.contextmanager

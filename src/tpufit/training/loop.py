@@ -187,7 +187,7 @@ class Loop:
             cursor.step += 1
             cursor.step_in_epoch += 1
             if len(train.executables) != compiles:
-                display.restart_clock(index)
+                display.restart_clock(cursor.step_in_epoch)
             if callbacks.per_train_batch:
                 self._notify_batch("on_train_batch_end", index, logs)
             steps = self._workload.steps_per_epoch
