@@ -103,3 +103,25 @@ def test_a_bright_marker_does_not_darken_a_scan(pack):
 def test_other_channel_counts_are_dealt_out_to_rgb():
     np.testing.assert_allclose(as_rgb(np.float32([[10, 20]]), None), [[10, 20, 10]])
     np.testing.assert_allclose(as_rgb(np.float32([[10, 20, 30, 50]]), None), [[30, 20, 30]])
+
+
+@pytest.mark.parametrize(
+    ("labels", "warning"),
+    [
+        ([0] * 40 + [1] * 3, "the validation data has no example of class 1,"),
+        ([[1, 0]] * 40 + [[0, 1]] * 3, "the validation data has no example of class"),
+        ([0] * 3 + [1] + [2] * 36, "every example of class 1 is in the validation data"),
+        ([0, 1] * 20, None),
+    ],
+)
+def test_a_class_on_one_side_of_the_split_is_named(labels, warning, pack, capsys):
+    recipe_for(pack(labels))
+    said = capsys.readouterr().err
+    assert warning in said if warning else "Warning" not in said
+
+
+def test_nan_among_the_inputs_is_named_before_training(pack, capsys):
+    x = np.ones((8, 3), "float32")
+    x[5, 1] = np.nan
+    recipe_for(pack([0, 1] * 4, x=x))
+    assert "in 1 of 8 sampled examples, first in example 5." in capsys.readouterr().err

@@ -79,6 +79,15 @@ def test_regression_answers_in_the_units_of_its_targets(tmp_path):
     assert np.abs(run.predict(dataset)[:, 0] - y).mean() < 15
 
 
+def test_a_large_target_does_not_drown_a_small_one(tmp_path):
+    x = np.random.default_rng(0).normal(size=(200, 2)).astype("float32")
+    y = x * np.float32([20_000, 0.1])
+    run = tpufit.fit(recipe_for(tpufit.pack((x, y), tmp_path / "packed"), epochs=8), tmp_path / "a")
+    unexplained = np.mean((run.predict(x) - y) ** 2, axis=0) / y.var(axis=0)
+    assert unexplained.max() < 0.05
+    assert run.evaluate((x, y))["loss"] == pytest.approx(unexplained.mean(), rel=1e-2)
+
+
 def test_text_from_the_command_line(tiny_bert, tmp_path):
     rows = [f"the {word} {word} key,{word}" for word in ["good", "bad"] * 20]
     (tmp_path / "train.csv").write_text("\n".join(["text,label", *rows]))
@@ -90,13 +99,14 @@ def test_text_from_the_command_line(tiny_bert, tmp_path):
     assert max(history["val_accuracy"]) == max(history["val_macro_f1"]) == 1
 
 
-def test_an_encoder_with_another_vocabulary_is_refused(tiny_bert, checkpoints, tmp_path):
+def test_an_encoder_with_another_vocabulary_is_refused(tiny_bert, checkpoints, tmp_path, capsys):
     (tmp_path / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\ngood\nbad")
     (tmp_path / "train.csv").write_text("text,label\ngood good,1\nbad bad,0")
     dataset = tpufit.pack(tmp_path / "train.csv", tmp_path / "packed", tokenizer=tmp_path)
     with pytest.raises(tpufit.TpufitError, match=f"Pack again with --tokenizer {tiny_bert}"):
         recipe_for(dataset, backbone=str(tiny_bert))
     assert recipe_for(dataset, backbone=str(checkpoints / "bert")).epochs == 3
+    assert "the tokenizer that packed the texts has 7." in capsys.readouterr().err
 
 
 def test_natural_questions_from_file_to_submission(tiny_bert, tmp_path):
@@ -165,3 +175,19 @@ def test_the_best_epoch_outlives_a_crash_and_more_epochs(tmp_path):
     for epochs, best in ((4, 2), (5, 2), (6, 5)):
         np.testing.assert_equal(fit(epochs), weights[best])
     assert not np.array_equal(weights[2][0], weights[3][0])
+
+
+def test_fewer_epochs_end_a_stopped_run_at_its_best_one(tmp_path, capsys):
+    weights, run = {}, tmp_path / "run"
+    job = tpufit.Job(model=classifier, data=table(), validation=table(8), epochs=6)
+
+    def fit(epochs, failing_epoch=None):
+        callbacks = [Script(weights, failing_epoch), KeepBestEpoch("val_score")]
+        changed = dataclasses.replace(job, epochs=epochs, callbacks=callbacks)
+        return tpufit.fit(changed, run, checkpoint_every=1)
+
+    with pytest.raises(ConnectionError):
+        fit(6, failing_epoch=4)
+    tpufit.export(run, tmp_path / "bundle")
+    assert "train again with --epochs 4" in capsys.readouterr().err
+    np.testing.assert_equal(fit(4).model.get_weights(), weights[2])

@@ -60,9 +60,7 @@ def export(
             restored_model(run_folder, record, architecture, job, device) as (model, step),
         ):
             if record.status != "finished":
-                say(
-                    f"{run_dir} has not finished training; exporting its checkpoint of step {step}."
-                )
+                _note_unfinished(run_dir, record, step)
             writer = BundleWriter(folder, model, record, probe, step, device)
             why_no_onnx = writer.add_onnx() if onnx else None
             bundle = writer.finish(architecture)
@@ -109,3 +107,12 @@ def _keep_other_files(old: Path, new: Path) -> None:
             shutil.copytree(path, new / path.name, symlinks=True)
         elif path.name not in OWN_FILES:
             shutil.copy2(path, new / path.name, follow_symlinks=False)
+
+
+def _note_unfinished(run_dir: PathLike, record: RunRecord, step: int) -> None:
+    say(f"{run_dir} has not finished training; exporting its checkpoint of step {step}.")
+    if epochs := len(record.history.get("val_loss", ())):
+        say(
+            "  Recipes and callbacks go back to the best epoch only when training ends. To end it "
+            f"now, train again with --epochs {epochs}, then export."
+        )

@@ -11,6 +11,8 @@ import tpufit
 from tpufit.console import say
 from tpufit.errors import TpufitError, check_count
 from tpufit.recipes.best_epoch import KeepBestEpoch
+from tpufit.recipes.coverage import warn_of_missing_classes
+from tpufit.recipes.tasks import Task
 
 FOLDS = 5
 _FEWEST_TO_SPLIT = 10
@@ -74,6 +76,8 @@ def baseline_job(
         f"Recipe: {task}; {len(data):,} examples to train on, {held_out}; "
         f"{epochs} epochs in batches of {batch_size}, peak learning rate {peak:.2g}"
     )
+    if isinstance(task, Task) and validation is not None:
+        warn_of_missing_classes(task, data, validation)
 
     def build(context: "tpufit.BuildContext") -> keras.Model:
         model = network(context)
@@ -122,6 +126,10 @@ def _optimizer(peak: float, steps: int) -> keras.Optimizer:
         warmup_target=peak if warmup else None,
         warmup_steps=warmup,
     )
-    optimizer = keras.optimizers.AdamW(schedule, weight_decay=0.01, global_clipnorm=1.0)
+    # The usual momentum remembers ten steps, which in a run of a few dozen makes it overshoot.
+    momentum = min(max(1 - 25 / steps, 0.6), 0.9)
+    optimizer = keras.optimizers.AdamW(
+        schedule, beta_1=momentum, weight_decay=0.01, global_clipnorm=1.0
+    )
     optimizer.exclude_from_weight_decay(var_names=["bias", "gamma", "beta"])
     return optimizer

@@ -1,5 +1,6 @@
-"""Metrics that Keras lacks, or has only for one-hot labels."""
+"""Metrics and a loss that Keras lacks, or has only for one-hot labels."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -9,6 +10,25 @@ from tpufit.features.answering import LONGEST_ANSWER
 
 _SCORE_BINS = 1024
 _LARGEST_LOGIT = 16.0
+
+
+@keras.saving.register_keras_serializable("tpufit")
+class MeanSquaredError(keras.Loss):
+    """In units of each target's own `deviation`, so that a large target cannot drown a small one.
+
+    Runs and bundles know a regression by this name.
+    """
+
+    def __init__(self, deviation: Sequence[float], **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.deviation = list(deviation)
+
+    def call(self, y_true: Any, y_pred: Any) -> Any:
+        error = y_pred - ops.reshape(y_true, y_pred.shape)
+        return ops.mean(ops.square(error / ops.array(self.deviation, self.dtype)), axis=-1)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "deviation": self.deviation}
 
 
 class _Counts(keras.Metric):

@@ -51,11 +51,19 @@ def sample_values(dataset: "tpufit.Dataset", channels: int, column: str = "x") -
     size = int(np.prod(dataset.columns[column].shape))
     count = min(len(dataset), max(_FEWEST_EXAMPLES, min(_SAMPLE_VALUES // size, _MOST_EXAMPLES)))
     rng, share = np.random.default_rng(0), max(1, _SAMPLE_VALUES // count // channels)
-    parts = []
+    parts, unsound = [], []
     for index in np.linspace(0, len(dataset) - 1, count).astype(np.int64):
         values = dataset.read(index[None], [column])[column].reshape(-1, channels)
+        if not np.isfinite(values).all():
+            unsound.append(index)
         parts.append(
             values if len(values) <= share else values[rng.integers(0, len(values), share)]
+        )
+    if unsound:
+        say(
+            f"Warning: {column} holds NaN or infinity in {len(unsound):,} of {count:,} sampled "
+            f"examples, first in example {unsound[0]:,}. The loss will be NaN too: fill those "
+            "values in, and pack again."
         )
     values = np.concatenate(parts).astype(np.float64)
     return np.where(np.isfinite(values), values, 0.0)

@@ -9,7 +9,7 @@ from keras import layers
 
 import tpufit
 from tpufit.errors import TpufitError
-from tpufit.recipes.metrics import MacroF1, RocAuc
+from tpufit.recipes.metrics import MacroF1, MeanSquaredError, RocAuc
 from tpufit.recipes.scaling import rounded
 
 _FEWEST_SPARSE_CLASSES = 32
@@ -72,9 +72,7 @@ class Task:
         metrics = keras.metrics
         if self.kind == "regression":
             errors = [metrics.RootMeanSquaredError("rmse"), metrics.MeanAbsoluteError("mae")]
-            # In units of the targets' variance, so that clipping treats every scale alike.
-            weight = 1 / float(np.mean(np.square(self.deviation)))
-            return {"loss": "mse", "loss_weights": [weight], "metrics": errors}
+            return {"loss": MeanSquaredError(self.deviation), "metrics": errors}
         if self.kind == "multilabel":
             scores = [RocAuc(self.outputs), MacroF1(self.outputs, exclusive=False)]
             return {"loss": "binary_crossentropy", "metrics": scores}
