@@ -49,6 +49,11 @@ def test_distilbert_keeps_its_trained_span_head(checkpoints, tiny_bert, expected
     np.testing.assert_allclose(logits, expected["distilbert"], atol=1e-5)
 
 
+def test_a_config_with_no_architectures_has_no_span_head(checkpoints, tmp_path):
+    folder = rewritten(checkpoints / "bert", tmp_path / "bare", architectures=None)
+    assert Encoder(str(folder)).span_head() is None
+
+
 def test_vit_matches_transformers_at_another_size(checkpoints, expected):
     model = find_backbone(str(checkpoints / "vit")).build((16, 20), True)
     vectors = model.predict_on_batch(expected["pixels"])
@@ -107,6 +112,22 @@ def test_resnet_matches_a_numpy_reference(bottleneck, tmp_path, monkeypatch):
 
     features = find_backbone(str(tmp_path)).build((24, 19), True).predict_on_batch(pixels[None])
     np.testing.assert_allclose(features[0], x.mean((1, 2)), atol=1e-4)
+
+
+def test_levelled_filters_compute_the_same_and_bear_a_step_alike():
+    x = pixels = keras.Input((6, 6, 3))
+    model = keras.Model(pixels, resnet._convolve(x, 4, 3, 1, "conv1", "bn1"))
+    rng, sizes = np.random.default_rng(0), np.float32([0, 1e-6, 0.02, 0.3])
+    images, kernel = rng.normal(size=(2, 6, 6, 3)), rng.normal(size=(3, 3, 3, 4)) * sizes
+    model.set_weights([kernel, np.full(4, 1.5), np.ones(4), sizes, 27 * sizes**2])
+    before = np.asarray(model(images))
+    resnet.level_filters(model, lambda name: 0.1)
+    np.testing.assert_allclose(model(images), before, atol=1e-5)
+
+    model.get_layer("conv1").kernel.assign_add(np.full(kernel.shape, 1e-3, "float32"))
+    dead, dying, small, large = np.std(np.asarray(model(images)) - before, axis=(0, 1, 2))
+    assert max(dead, dying) < small / 100
+    assert small == pytest.approx(large, rel=0.3)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from keras import layers
 from tpufit.errors import TpufitError
 from tpufit.recipes.networks.applications import APPLICATIONS, application
 from tpufit.recipes.networks.hub import Checkpoint
-from tpufit.recipes.networks.resnet import RESNETS, resnet
+from tpufit.recipes.networks.resnet import RESNETS, level_filters, resnet
 from tpufit.recipes.networks.vit import vit
 
 SMALL_CNN = "small"
@@ -113,15 +113,22 @@ def _from_checkpoint(checkpoint: Checkpoint, from_scratch: bool) -> Backbone:
         return Backbone(lambda size, _: network(size, False), 5e-4, is_trained=False)
     if kind == "vit":
         return Backbone(network, 4e-5, is_trained=True)
+    # The head's scale follows from the rate, and stored runs hold it.
+    tag = checkpoint.config.get("pretrained_cfg", {}).get("tag") or ""
+    rate = 4e-4 if tag.startswith(("a1", "a2", "a3")) else 1e-4
 
-    def with_stored_statistics(size: Size, pretrained: bool) -> keras.Model:
-        """A batch's own statistics cost the learnt features several points of accuracy."""
+    def ready_to_tune(size: Size, pretrained: bool) -> keras.Model:
         model = network(size, pretrained)
+        if pretrained:
+            level_filters(model, lambda name: rate / _resnet_step(name))
+        # Stored statistics hold for any batch, also one of a few clips' near-equal frames.
         for layer in model.layers:
             layer.trainable = not isinstance(layer, layers.BatchNormalization)
         return model
 
-    # timm's a1 to a3 training leaves kernels many times larger than usual, which bear larger steps.
-    tag = checkpoint.config.get("pretrained_cfg", {}).get("tag") or ""
-    rate = 4e-4 if tag.startswith(("a1", "a2", "a3")) else 1e-4
-    return Backbone(with_stored_statistics, rate, is_trained=True)
+    return Backbone(ready_to_tune, rate, is_trained=True)
+
+
+def _resnet_step(layer_name: str) -> float:
+    """The share of a filter that a step at the peak rate changes. Edges and textures carry over."""
+    return 0.006 if layer_name.startswith(("layer3", "layer4")) else 0.001

@@ -1,5 +1,6 @@
 """ResNets from timm checkpoints."""
 
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -18,6 +19,7 @@ RESNETS = {
 }
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_DEVIATION = (0.229, 0.224, 0.225)
+_SMALLEST_FILTER = 1e-8
 
 
 def standardising(mean: Any, deviation: Any) -> layers.Rescaling:
@@ -51,6 +53,30 @@ def resnet(checkpoint: Checkpoint, size: tuple[int, int], pretrained: bool) -> k
 
         tensors.fill(model, weights_of)
     return model
+
+
+def level_filters(model: keras.Model, size_of: Callable[[str], float]) -> None:
+    """Scale each filter to the root mean square `size_of(its layer)`, and undo that in its norm.
+
+    The outputs stay as they are, but Adam's step becomes a chosen share of every filter. That
+    matters most for those that pretraining decayed to zero: their norm has no variance to divide
+    by, so one ordinary step would come out a hundred times louder than the learnt features.
+    """
+    for norm in model.layers:
+        if not isinstance(norm, layers.BatchNormalization):
+            continue
+        convolution = model.get_layer(_convolution_before(norm.name))
+        (kernel,) = convolution.get_weights()
+        gain, bias, mean, variance = norm.get_weights()
+        sizes = np.sqrt(np.mean(np.square(kernel), (0, 1, 2))).clip(_SMALLEST_FILTER)
+        excess = sizes / size_of(convolution.name)
+        gain = gain * np.sqrt((variance + norm.epsilon * excess**2) / (variance + norm.epsilon))
+        convolution.set_weights([kernel / excess])
+        norm.set_weights([gain, bias, mean / excess, variance / excess**2])
+
+
+def _convolution_before(norm_name: str) -> str:
+    return norm_name.replace("bn", "conv").replace("downsample.1", "downsample.0")
 
 
 def _block(x: Any, width: int, stride: int, bottleneck: bool, name: str) -> Any:
