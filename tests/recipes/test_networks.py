@@ -82,9 +82,12 @@ def convolve(x, kernel, stride):
     return np.einsum("chwij,ocij->ohw", views[:, ::stride, ::stride], kernel, optimize=True)
 
 
-@pytest.mark.parametrize("bottleneck", [False, True])
-def test_resnet_matches_a_numpy_reference(bottleneck, tmp_path, monkeypatch):
-    monkeypatch.setitem(resnet.RESNETS, "resnet18", (bottleneck, (1, 1)))
+@pytest.mark.parametrize(("architecture", "share"), [("resnet18", 1e-3), ("resnet50", 2e-4)])
+def test_resnet_matches_a_numpy_reference_and_steps_by_its_depth(
+    architecture, share, tmp_path, monkeypatch
+):
+    bottleneck, _ = resnet.RESNETS[architecture]
+    monkeypatch.setitem(resnet.RESNETS, architecture, (bottleneck, (1, 1)))
     rng, tensors = np.random.default_rng(0), {}
 
     def layer(x, name, norm, filters, size, stride=1):
@@ -108,10 +111,14 @@ def test_resnet_matches_a_numpy_reference(bottleneck, tmp_path, monkeypatch):
             x = layer(x, f"{block}.downsample.0", f"{block}.downsample.1", len(y), 1, stage)
         x = (x + y).clip(0)
     save_file({n: a.astype("float32") for n, a in tensors.items()}, tmp_path / "model.safetensors")
-    (tmp_path / "config.json").write_text('{"architecture": "resnet18"}')
+    (tmp_path / "config.json").write_text(json.dumps({"architecture": architecture}))
 
-    features = find_backbone(str(tmp_path)).build((24, 19), True).predict_on_batch(pixels[None])
-    np.testing.assert_allclose(features[0], x.mean((1, 2)), atol=1e-4)
+    backbone = find_backbone(str(tmp_path))
+    model = backbone.build((24, 19), True)
+    np.testing.assert_allclose(model.predict_on_batch(pixels[None])[0], x.mean((1, 2)), atol=1e-4)
+    (kernel,) = model.get_layer("layer2.0.conv2").get_weights()
+    sizes = np.sqrt(np.mean(kernel**2, (0, 1, 2)))
+    np.testing.assert_allclose(backbone.learning_rate / sizes, share, rtol=1e-3)
 
 
 def test_levelled_filters_compute_the_same_and_bear_a_step_alike():

@@ -120,7 +120,7 @@ def _from_checkpoint(checkpoint: Checkpoint, from_scratch: bool) -> Backbone:
     def ready_to_tune(size: Size, pretrained: bool) -> keras.Model:
         model = network(size, pretrained)
         if pretrained:
-            level_filters(model, lambda name: rate / _resnet_step(name))
+            level_filters(model, lambda name: rate / _resnet_step(kind, name))
         # Stored statistics hold for any batch, also one of a few clips' near-equal frames.
         for layer in model.layers:
             layer.trainable = not isinstance(layer, layers.BatchNormalization)
@@ -129,6 +129,8 @@ def _from_checkpoint(checkpoint: Checkpoint, from_scratch: bool) -> Backbone:
     return Backbone(ready_to_tune, rate, is_trained=True)
 
 
-def _resnet_step(layer_name: str) -> float:
+def _resnet_step(architecture: str, layer_name: str) -> float:
     """The share of a filter that a step at the peak rate changes. Edges and textures carry over."""
-    return 0.006 if layer_name.startswith(("layer3", "layer4")) else 0.001
+    share = 0.006 if layer_name.startswith(("layer3", "layer4")) else 0.001
+    # The layers' changes add up: with ResNet-18's share, ResNet-50 loses its learnt features.
+    return share if architecture == "resnet18" else share / 5
