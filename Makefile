@@ -41,9 +41,9 @@ $(VENV)/.base: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-# Only an index with no libtpu at all excuses the tpu extra, so a broken pin still fails.
+# The tpu extra is left out only if pip lists no libtpu, so a broken pin still fails.
 $(VENV)/.dev: pyproject.toml | $(BIN)/pip
-	if $(BIN)/pip index versions libtpu >/dev/null 2>&1; then extras=dev,tpu; else extras=dev; \
+	@if $(BIN)/pip index versions libtpu >/dev/null 2>&1; then extras=dev,tpu; else extras=dev; \
 		echo "WARNING: pip finds no libtpu here, so nothing is checked against the TPU compiler."; \
 	fi; $(BIN)/pip install --quiet --editable ".[$$extras]"
 	touch $@

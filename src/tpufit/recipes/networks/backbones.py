@@ -132,5 +132,5 @@ def _from_checkpoint(checkpoint: Checkpoint, from_scratch: bool) -> Backbone:
 def _resnet_step(architecture: str, layer_name: str) -> float:
     """The share of a filter that a step at the peak rate changes. Edges and textures carry over."""
     share = 0.006 if layer_name.startswith(("layer3", "layer4")) else 0.001
-    # The layers' changes add up: with ResNet-18's share, ResNet-50 loses its learnt features.
+    # ResNet-50 learns worse at ResNet-18's share, probably because more layers change at once.
     return share if architecture == "resnet18" else share / 5
