@@ -1,6 +1,7 @@
-"""Steps a second on simulated devices: tpufit, stock `model.fit` and a bare jitted step.
+"""Steps a second on simulated devices or a GPU: tpufit, stock `model.fit` and a bare jitted step.
 
     python benchmarks/fit_speed.py [dense] [conv] [--devices 8] [--clock wall|cpu] [--rounds 25]
+    JAX_PLATFORMS=cuda python benchmarks/fit_speed.py
 
 The contenders take turns, an epoch each, and the median of the rounds' ratios is reported. On a
 busy machine, `--clock cpu` counts the seconds of this process's cores instead.
@@ -11,6 +12,7 @@ import offline  # noqa: F401
 # isort: split
 import argparse
 import collections
+import os
 import statistics
 import tempfile
 import threading
@@ -30,7 +32,8 @@ parser.add_argument("--rounds", type=int, default=25)
 options = parser.parse_args()
 clock = time.process_time if options.clock == "cpu" else time.perf_counter
 
-tpufit.setup(simulate=options.devices)
+is_on_cpu = os.environ["JAX_PLATFORMS"] == "cpu"
+machine = tpufit.setup(simulate=options.devices if is_on_cpu else None)
 import keras  # noqa: E402
 from keras import layers  # noqa: E402
 
@@ -82,7 +85,7 @@ class BoundTheQueue(keras.callbacks.Callback):
 
 def stock_epoch(build, x, y):
     """One epoch of `model.fit`, with no progress bar, and DataParallel on several devices."""
-    if options.devices == 1:
+    if machine.device_count == 1:
         alone = build()
         return lambda: alone.fit(x, y, batch_size=BATCH_SIZE, verbose=0)
     distribution = keras.distribution.DataParallel()
@@ -158,6 +161,7 @@ def compare(build, shape, steps):
 
 
 if __name__ == "__main__":
-    workloads = {"dense": (dense, (64,), 160), "conv": (conv, (32, 32, 3), 15)}
+    steps = (160, 15) if is_on_cpu else (1600, 400)
+    workloads = {"dense": (dense, (64,), steps[0]), "conv": (conv, (32, 32, 3), steps[1])}
     for name in options.workloads or workloads:
         compare(*workloads[name])

@@ -1,6 +1,7 @@
-"""What a loop does to a step on the CPU: its seconds of compile, and of the cores for each step.
+"""What a loop does to a step: its seconds of compile, and those of each step.
 
-    python benchmarks/step_loop.py [DEVICES] [MODEL ...]
+    python benchmarks/step_loop.py [DEVICES] [MODEL ...]    # counts the seconds of the cores
+    JAX_PLATFORMS=cuda python benchmarks/step_loop.py       # counts those of the clock
 
 Every model is put in the loop here, and the last column says whether `fit` would put it there.
 """
@@ -8,6 +9,7 @@ Every model is put in the loop here, and the last column says whether `fit` woul
 import offline  # noqa: F401
 
 # isort: split
+import os
 import sys
 import time
 from unittest import mock
@@ -17,7 +19,9 @@ import numpy as np
 
 import tpufit
 
-tpufit.setup(simulate=int(sys.argv[1]) if sys.argv[1:] else 1)
+is_on_cpu = os.environ["JAX_PLATFORMS"] == "cpu"
+clock = time.process_time if is_on_cpu else time.perf_counter
+tpufit.setup(simulate=int((sys.argv[1:] or [1])[0]) if is_on_cpu else None)
 jax.config.update("jax_enable_compilation_cache", False)
 import keras  # noqa: E402
 from keras import layers  # noqa: E402
@@ -27,7 +31,7 @@ from tpufit.program.program import Program  # noqa: E402
 from tpufit.program.step_groups import StepGroups  # noqa: E402
 from tpufit.program.workload import Workload  # noqa: E402
 
-ROWS, STEPS, ROUNDS = 64, 8, 5
+ROWS, STEPS, ROUNDS = 64, 8 if is_on_cpu else 32, 5
 
 
 def attention(x):
@@ -75,10 +79,10 @@ def program_of(shape, dtype, body):
     return Program(model, workload, jax.devices(), Plan()), batch
 
 
-def cpu_seconds(work, *arguments):
-    started = time.process_time()
+def timed(work, *arguments):
+    started = clock()
     jax.block_until_ready(result := work(*arguments))
-    return time.process_time() - started, result
+    return clock() - started, result
 
 
 def compare(name):
@@ -89,7 +93,7 @@ def compare(name):
     loop.forget()
     with mock.patch.object(StepGroups, "_obstacle_in", return_value=None):
         calls = program.train_call(), loop.call()
-    compiles = [cpu_seconds(c.step.executable, c.carried, c.batch, ROWS)[0] for c in calls]
+    compiles = [timed(c.step.executable, c.carried, c.batch, ROWS)[0] for c in calls]
 
     def one_by_one(carried):
         for _ in range(STEPS):
@@ -97,13 +101,16 @@ def compare(name):
         return carried
 
     def in_a_loop(carried):
-        return loop(carried, loop.arguments([batch] * STEPS, []), ROWS)[0]
+        for done in range(0, STEPS, loop.capacity):
+            batches = [batch] * min(loop.capacity, STEPS - done)
+            carried, _ = loop(carried, loop.arguments(batches, []), ROWS)
+        return carried
 
     carried = program.read_state(), program.health_at(0)
     seconds = {one_by_one: [], in_a_loop: []}
     for _ in range(ROUNDS):
         for work, times in seconds.items():
-            spent, carried = cpu_seconds(work, carried)
+            spent, carried = timed(work, carried)
             times.append(spent)
     single, looped = (1e3 * np.median(times) / STEPS for times in seconds.values())
     print(

@@ -1,10 +1,12 @@
 """A training step of a translated PyTorch model, against tpufit's own port and eager PyTorch.
 
     python benchmarks/torch_speed.py [resnet|bert]
+    JAX_PLATFORMS=cuda python benchmarks/torch_speed.py [resnet|bert] [compiled]
 
-Each trains with AdamW and clipped gradients, in float32 on one device. They take turns, a step
-each, and the median of the rounds' ratios is reported. The port is the recipes' network. For
-ResNet, it also runs with XLA's own convolutions in place of those that tpufit chooses on a CPU.
+Each trains with AdamW and clipped gradients on one device: in float32 on a CPU, and larger models
+in mixed bfloat16 on a GPU. They take turns, and the median of the rounds' ratios is reported. The
+port is the recipes' network. On a CPU, its ResNet also runs with XLA's own convolutions in place
+of those that tpufit chooses. `compiled` adds `torch.compile`, which takes minutes to start.
 """
 
 import offline  # noqa: F401
@@ -23,7 +25,7 @@ import numpy as np
 
 import tpufit
 
-tpufit.setup(require="cpu")
+machine = tpufit.setup()
 import keras  # noqa: E402
 import timm  # noqa: E402
 import torch  # noqa: E402
@@ -37,7 +39,9 @@ from tpufit.recipes.networks.convnets import resnet  # noqa: E402
 from tpufit.recipes.networks.hub import Checkpoint  # noqa: E402
 from tpufit.runtime.cpu_kernels import stock_kernels  # noqa: E402
 
-ROWS, CLASSES, ROUNDS = 32, 5, 9
+ON_GPU = machine.platform == "gpu"
+CLASSES, ROUNDS = 5, 9
+ROWS, STEPS_A_TURN = (128, 10) if ON_GPU else (32, 1)
 RNG = np.random.default_rng(0)
 LABELS = RNG.integers(CLASSES, size=ROWS, dtype="int32")
 
@@ -54,31 +58,33 @@ class MeanPooled(torch.nn.Module):
         return self.head((vectors * mask[..., None]).sum(1) / mask.sum(1, keepdim=True))
 
 
-def resnet_18(folder):
-    """At 64 x 64, with batch statistics."""
-    (folder / "config.json").write_text(json.dumps({"architecture": "resnet18"}))
-    pixels = RNG.random((ROWS, 64, 64, 3), "float32")
+def convnet(folder):
+    """With batch statistics."""
+    name, side = ("resnet50", 224) if ON_GPU else ("resnet18", 64)
+    (folder / "config.json").write_text(json.dumps({"architecture": name}))
+    pixels = RNG.random((ROWS, side, side, 3), "float32")
 
     def port():
-        backbone = resnet(Checkpoint(str(folder)), (64, 64), pretrained=False)
+        backbone = resnet(Checkpoint(str(folder)), (side, side), pretrained=False)
         return keras.Sequential([backbone, keras.layers.Dense(CLASSES)])
 
     def module():
-        return timm.create_model("resnet18", num_classes=CLASSES)
+        return timm.create_model(name, num_classes=CLASSES)
 
     return port, pixels, module, np.ascontiguousarray(pixels.transpose(0, 3, 1, 2))
 
 
 def bert(folder):
-    """MiniLM's size, on 64 tokens, with dropout."""
-    sizes = {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536}
+    """BERT-base on a GPU, and MiniLM's size on a CPU, with dropout."""
+    small = {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536}
+    sizes, length = ({}, 128) if ON_GPU else (small, 64)
     config = transformers.BertConfig(**sizes)
     config.save_pretrained(folder)
-    ids = RNG.integers(1, config.vocab_size, (ROWS, 64), dtype="int32")
+    ids = RNG.integers(1, config.vocab_size, (ROWS, length), dtype="int32")
 
     def port():
-        tokens = keras.Input((64,), dtype="int32")
-        encoder = Encoder(str(folder)).build(64, pad_id=0, separator_id=None, pretrained=False)
+        tokens = keras.Input((length,), dtype="int32")
+        encoder = Encoder(str(folder)).build(length, pad_id=0, separator_id=None, pretrained=False)
         pooled = TokenMean(0)(encoder(tokens), tokens)
         return keras.Model(tokens, keras.layers.Dense(CLASSES)(pooled))
 
@@ -87,19 +93,44 @@ def bert(folder):
 
 def tpufit_step(build, x, kernels=contextlib.nullcontext):
     workload = Workload.of(tpufit.Job(model=build, data=(x, LABELS), batch_size=ROWS))
-    model = workload.build(build, "float32", pretrained=True)
+    model = workload.build(build, machine.precision, pretrained=True)
     program = Program(model, workload, jax.devices(), Plan())
     batch = program.placement.put_batch({"x": x, "y": LABELS})
     state, health, done = program.read_state(), program.health_at(0), 0
 
-    def step():
+    def turn():
         nonlocal state, health, done
-        state, done = model.scheduled(state, done, 0, {}), done + 1
-        (state, health), _ = jax.block_until_ready(program.train((state, health), batch, ROWS))
+        for _ in range(STEPS_A_TURN):
+            state, done = model.scheduled(state, done, 0, {}), done + 1
+            (state, health), _ = program.train((state, health), batch, ROWS)
+        jax.block_until_ready(state)
 
     with kernels():
-        step()
-    return step
+        turn()
+    return turn
+
+
+def torch_step(net, x, wrap=lambda net: net):
+    device = "cuda" if ON_GPU else "cpu"
+    net, inputs, labels = net.to(device), torch.tensor(x).to(device), torch.tensor(LABELS).long()
+    if inputs.ndim == 4:
+        net, inputs = (each.to(memory_format=torch.channels_last) for each in (net, inputs))
+    optimizer = torch.optim.AdamW(net.parameters(), 1e-4, fused=True)
+    forward, labels = wrap(net), labels.to(device)
+    torch.backends.cudnn.benchmark = True
+
+    def turn():
+        for _ in range(STEPS_A_TURN):
+            optimizer.zero_grad()
+            with torch.autocast(device, torch.bfloat16, enabled=machine.precision != "float32"):
+                loss = torch.nn.functional.cross_entropy(forward(inputs), labels)
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(net.parameters(), 1.0)
+            optimizer.step()
+        if ON_GPU:
+            torch.cuda.synchronize()
+
+    return turn
 
 
 def contenders(port, x, module, torch_x):
@@ -114,20 +145,11 @@ def contenders(port, x, module, torch_x):
         optimizer, loss = torch.optim.AdamW(net.parameters(), 1e-4), torch.nn.CrossEntropyLoss()
         return tpufit.from_torch(net, loss=loss, optimizer=optimizer, clip_norm=1.0)
 
-    net, inputs, labels = module(), torch.tensor(torch_x), torch.tensor(LABELS).long()
-    if inputs.ndim == 4:
-        net, inputs = (each.to(memory_format=torch.channels_last) for each in (net, inputs))
-    optimizer = torch.optim.AdamW(net.parameters(), 1e-4, fused=True)
-
-    def eager():
-        optimizer.zero_grad()
-        torch.nn.functional.cross_entropy(net(inputs), labels).backward()
-        torch.nn.utils.clip_grad_norm_(net.parameters(), 1.0)
-        optimizer.step()
-
-    steps = {"port": tpufit_step(ported, x), "eager PyTorch": eager}
+    steps = {"port": tpufit_step(ported, x), "eager PyTorch": torch_step(module(), torch_x)}
     steps["translated"] = tpufit_step(translated, torch_x)
-    if inputs.ndim == 4:
+    if "compiled" in sys.argv:
+        steps["torch.compile"] = torch_step(module(), torch_x, torch.compile)
+    if x.ndim == 4 and not ON_GPU:
         steps["port, XLA's convolutions"] = tpufit_step(ported, x, stock_kernels)
     return steps
 
@@ -138,18 +160,19 @@ def compare(name, steps):
         for contender, step in steps.items():
             started = time.perf_counter()
             step()
-            seconds[contender].append(time.perf_counter() - started)
+            seconds[contender].append((time.perf_counter() - started) / STEPS_A_TURN)
     print(name)
     for contender, own in seconds.items():
         speeds = [
             f"{np.median(np.divide(seconds[peer][1:], own[1:])):.2f} x {peer}"
-            for peer in ("port", "eager PyTorch")
+            for peer in ("port", "eager PyTorch", "torch.compile")
+            if peer in seconds
         ]
-        print(f"  {contender:24} {statistics.median(own[1:]):.3f} s   {'   '.join(speeds)}")
+        print(f"  {contender:24} {statistics.median(own[1:]):.4f} s   {'   '.join(speeds)}")
 
 
 if __name__ == "__main__":
-    for name, case in {"resnet": resnet_18, "bert": bert}.items():
-        if name in (sys.argv[1:] or [name]):
-            with tempfile.TemporaryDirectory() as folder:
-                compare(name, contenders(*case(Path(folder))))
+    cases = {"resnet": convnet, "bert": bert}
+    for name in [name for name in cases if name in sys.argv] or cases:
+        with tempfile.TemporaryDirectory() as folder:
+            compare(name, contenders(*cases[name](Path(folder))))
