@@ -1,5 +1,7 @@
 """A table's columns in the recipes."""
 
+import dataclasses
+
 import keras
 import numpy as np
 import pytest
@@ -50,7 +52,7 @@ def test_keras_and_pytorch_join_alike(tmp_path):
     np.testing.assert_allclose(model.predict_on_batch((x, table)), theirs, atol=1e-4)
 
 
-def test_from_a_table_to_predictions(tmp_path):
+def test_from_a_table_to_predictions(tmp_path, capsys):
     dataset = packed(tmp_path)
     objective, columns = objective_of(dataset), TableColumns(training_rows(dataset), 1e-2)
 
@@ -61,7 +63,10 @@ def test_from_a_table_to_predictions(tmp_path):
 
     options = {"default_epochs": 8, "base_learning_rate": 2e-2}
     job = baseline_job(network, objective, dataset, augment=tpufit.augment.RandomFlip(), **options)
-    run = tpufit.fit(job, tmp_path / "run")
+    # A metric is tried on a few examples before the first step, with validation's own program.
+    run = tpufit.fit(dataclasses.replace(job, metric="log_loss"), tmp_path / "run")
+    said = capsys.readouterr().err
+    assert said.count("Compiling the forward pass ...") == 1 and "shapes are new" not in said
     predictor = tpufit.Predictor(tpufit.export(run, tmp_path / "bundle", onnx=True))
     outputs = predictor.predict(tmp_path / "raw", table=tmp_path / "raw/train.csv")
     np.testing.assert_allclose(outputs, run.predict(dataset), atol=1e-5)

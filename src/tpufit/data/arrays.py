@@ -13,6 +13,7 @@ from tpufit.columns import (
     Column,
     flatten,
     from_tensor,
+    unflatten,
     with_unit_weights,
 )
 from tpufit.data.indexed import IndexedSource
@@ -43,6 +44,11 @@ class ArraySource(IndexedSource):
 
     def __len__(self) -> int:
         return self._length
+
+    @classmethod
+    def of_inputs(cls, arrays: Arrays) -> Self:
+        """The inputs among a batch's `arrays`, under their names, so that no step compiles anew."""
+        return cls(unflatten(arrays, "x")).named_like(arrays)
 
     def named_like(self, columns: Collection[str]) -> Self:
         """A pair of inputs gets the names of an example and its columns, if `columns` has those."""

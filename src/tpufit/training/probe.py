@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from tpufit.columns import Arrays, Column, flatten, unflatten, with_roles
+from tpufit.columns import Arrays, Column, flatten, with_roles
 from tpufit.data.arrays import ArraySource
 from tpufit.data.mask_windows import masks_in_windows
 from tpufit.data.source import BatchLayout
@@ -40,7 +40,7 @@ def write_probe(run_dir: Path, inputs: Arrays, finished: Run | None = None) -> N
     if finished is not None:
         # A model with its own train_step need not be able to predict.
         with contextlib.suppress(Exception):
-            arrays |= flatten(finished._predicted(_as_source(arrays))[0], "outputs")
+            arrays |= flatten(finished._predicted(ArraySource.of_inputs(arrays))[0], "outputs")
             step = finished.step
     stored: dict[str, Any] = {
         name: array.astype("float32") if array.dtype.name == "bfloat16" else array
@@ -50,10 +50,6 @@ def write_probe(run_dir: Path, inputs: Arrays, finished: Run | None = None) -> N
     np.savez(content, step=step, platform=jax.default_backend(), **stored)
     if jax.process_index() == 0:
         write_atomically(run_dir / PROBE_FILE, content.getvalue())
-
-
-def _as_source(arrays: Arrays) -> ArraySource:
-    return ArraySource(unflatten(arrays, "x")).named_like(arrays)
 
 
 def input_columns(trained: Mapping[str, Column], probed: Arrays) -> dict[str, Column]:

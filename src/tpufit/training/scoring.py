@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from tpufit.columns import flatten, unflatten, with_roles
+from tpufit.columns import flatten, unflatten
 from tpufit.console import say
 from tpufit.data.arrays import ArraySource
 from tpufit.data.mask_windows import Joiner, Windows
@@ -140,8 +140,7 @@ class EpochScorer:
         """A metric that does not suit the task should not wait for the end of the first epoch."""
         assert self._program.workload.validation is not None
         first = self._program.workload.validation.first(self._program.evaluation_rows)
-        inputs = ArraySource(unflatten(with_roles(first, "x"), "x"))
-        outputs = evaluation.predict(self._program, state, inputs)
+        outputs = evaluation.predict(self._program, state, ArraySource.of_inputs(first))
         read = self._required(self._reading(unflatten(first, "y"), outputs))
         # A user's function may need more examples than these.
         if not self._metric.is_own:
