@@ -95,7 +95,7 @@ def lock(datasets, seconds):
         cost = feed.cost(seconds) or sys.exit("This system does not count switches of a thread.")
         held[name] = cost.serial_seconds
         figures = f"{cost.seconds * 1e6:,.1f} | {cost.serial_seconds * 1e6:,.2f}"
-        print(f"| {name} | {figures} | {cost.most_a_second:,.0f} |", flush=True)
+        print(f"| {name} | {figures} | {1 / cost.serial_seconds:,.0f} |", flush=True)
     return held[KEPT_PHOTOS] < TARGET_SECONDS
 
 

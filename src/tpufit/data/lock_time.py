@@ -2,7 +2,8 @@
 
 A probe sleeps, and needs the interpreter lock to wake. If that is free, the kernel has switched
 away from the probe once, for the sleep; if it is held, at least twice. So each sleep is a sample
-that needs no precise clock.
+that needs no precise clock. The sleeps end on regular ticks: were each counted from the end of the
+last wait, holds of about one interval would weigh half as much again as they should.
 """
 
 import contextlib
@@ -47,13 +48,18 @@ class LockProbe:
         return self._held / self._total if self.samples >= _LEAST_SAMPLES and self._total else None
 
     def _sample(self) -> None:
+        interval, tick = self._interval, time.perf_counter()
         while not self._is_stopped:
-            started, before = time.process_time(), _switches()
-            time.sleep(self._interval)
-            switches = _switches() - before
-            # Weighted, since a long hold keeps the probe from taking the samples that fall in it.
-            seconds = time.process_time() - started
+            began, started, before = time.perf_counter(), time.process_time(), _switches()
+            tick += interval
+            time.sleep(max(tick - began, 1e-6))
+            switches, ended = _switches() - before, time.perf_counter()
+            # The ticks that passed while the probe waited for the lock would have found it held.
+            missed = max(0, (ended - tick) // interval)
+            tick += missed * interval
+            cores = (time.process_time() - started) / (ended - began)
             if switches and self._when():
+                seconds = (1 + missed) * interval * cores
                 self.samples += 1
                 self._total += seconds
                 self._held += seconds * (switches > 1 or any(map(_is_taken, self._locks)))
@@ -72,11 +78,6 @@ class Cost(NamedTuple):
     def speedup(self, threads: int) -> float:
         """The most that so many threads gain over one."""
         return min(threads, 1 / self.serial_share)
-
-    @property
-    def most_a_second(self) -> float:
-        """The examples that threads could load on any number of cores."""
-        return 1 / self.serial_seconds
 
 
 def cost_of(work: Iterable[int], seconds: float, locks: Sequence[Any] = ()) -> Cost | None:
