@@ -10,7 +10,6 @@ from support.datasets import encode, gradient, write, write_photos
 import tpufit
 from tpufit.augment import Compose, RandomFlip, RandomResizedCrop
 from tpufit.data.arrays import ArraySource
-from tpufit.data.augmentations import FusedCrop
 from tpufit.data.opening import open_source
 from tpufit.features.images import decode_image
 from tpufit.features.resizing import resize_image
@@ -42,6 +41,14 @@ def test_a_crop_shows_the_box(kind, top, left, side, size):
         assert np.abs(got[corner].astype(int) - expected[corner]).max() <= 6 + 3 * shrink
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_scale_of_decoding_gives_the_pixels_of_predict(kind):
+    noise = np.random.default_rng(0).integers(0, 256, (131, 117, 3), np.uint8)
+    for image in (encode(noise, **KINDS[kind]), encode(noise[:17, :16], **KINDS[kind])):
+        for size in ((1, 1), (7, 5), (9, 14), (29, 3), (30, 30), (200, 90)):
+            assert np.array_equal(image.decode(size), decode_image(image.content, size)), size
+
+
 def test_a_large_box_is_decoded_at_a_fraction_of_its_size():
     assert IMAGES["4:2:0"].crop(Box(0, 0, 240, 320), (50, 50)).shape == (60, 80, 3)
 
@@ -66,7 +73,9 @@ def test_real_files_decode_as_they_do_for_predict(real_data):
     assert len(paths) > 25
     for path in paths:
         expected = decode_image(content := path.read_bytes())
-        assert np.array_equal(EncodedImage(content, expected.shape).decode(), expected), path
+        image = EncodedImage(content, expected.shape)
+        assert np.array_equal(image.decode(), expected), path
+        assert np.array_equal(image.decode((40, 40)), decode_image(content, (40, 40))), path
 
 
 def test_many_sizes_need_a_size_for_batches(tmp_path):
@@ -120,19 +129,6 @@ def test_a_job_sizes_its_validation_and_features_like_the_augmented_batches(tmp_
     assert np.array_equal(got["x"], expected["x"])
     with pytest.raises(tpufit.TpufitError, match="A batch needs one shape"):
         Workload.of(tpufit.Job(model=print, data=photos))
-
-
-@pytest.mark.parametrize("size", [8, (30, 70)])
-@pytest.mark.parametrize("flips", [[], [RandomFlip()], [RandomFlip("vertical")]])
-def test_the_fused_crop_equals_the_separate_steps(tmp_path, size, flips):
-    photos = write_photos(tmp_path / "out")
-    augment = Compose(RandomResizedCrop(size), *flips)
-    separate = Compose(*augment.steps, lambda example, rng: {}, lambda example, rng: {})
-    assert FusedCrop.of(separate, photos.columns) is None
-    assert bool(FusedCrop.of(augment, photos.columns)) == ("vertical" not in repr(flips))
-    for source in (photos, ArraySource(**photos.resized(50).read(range(12)))):
-        got, expected = (next(source.batches(30, seed=2, augment=a)) for a in (augment, separate))
-        assert np.array_equal(got["x"], expected["x"]) and np.array_equal(got["y"], expected["y"])
 
 
 def test_large_stored_pixels_give_the_batches_of_the_same_arrays(tmp_path):

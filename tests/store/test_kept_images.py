@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import threading
 
 import numpy as np
 import pytest
@@ -43,9 +44,10 @@ def awkward(tmp_path_factory):
 
 @pytest.fixture
 def decodes(monkeypatch):
+    """The thread of each call, since the loaders of earlier tests may be finishing their tasks."""
     calls, decode = [], simplejpeg.decode_jpeg
     monkeypatch.setattr(
-        simplejpeg, "decode_jpeg", lambda *a, **k: calls.append(1) or decode(*a, **k)
+        simplejpeg, "decode_jpeg", lambda *a: calls.append(threading.get_ident()) or decode(*a)
     )
     return calls
 
@@ -87,7 +89,7 @@ def test_later_epochs_decode_nothing(tmp_path, decodes):
     decodes.clear()
     for epoch in range(3):
         fill(rows, rows + 12 * epoch, out)
-    assert len(decodes) == 12
+    assert decodes.count(threading.get_ident()) == 12
     assert isinstance(next(photos.stored_examples(rows))["x"], EncodedImage)
 
 

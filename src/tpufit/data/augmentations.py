@@ -7,26 +7,26 @@ that a NumPy upgrade cannot change what a resumed run sees.
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
 import cv2
 import numpy as np
 
-from tpufit.columns import Arrays, Column, role_of
+from tpufit.columns import Arrays, role_of
 from tpufit.data.layouts import MOST_CHANNELS
 from tpufit.data.library_transforms import adapted
 from tpufit.data.source import Augment, StoredExample
 from tpufit.errors import TpufitError, bad_argument, check_choice, check_count
 from tpufit.store.encoded_images import Box
-from tpufit.store.kept_images import KeptImage
 from tpufit.store.stored_columns import StoredImage
 
 # NTSC's YIQ: the first row is brightness, and a colour's hue is its angle in the other two.
 _TO_YIQ = np.array([[0.299, 0.587, 0.114], [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]])
 _FROM_YIQ = np.linalg.inv(_TO_YIQ)
 _CROP_ATTEMPTS = 10
+_ERASED_RATIOS = (0.3, 1 / 0.3)
 _AXES_FROM_THE_END = {"horizontal": 1, "vertical": 2, "depth": 3}
 _OPENCV_DTYPES = frozenset(map(np.dtype, ("uint8", "uint16", "int16", "float32", "float64")))
 
@@ -136,18 +136,7 @@ class RandomResizedCrop(_Augmentation):
             crop = tpufit.augment.RandomResizedCrop(224)
             top, left, height, width = crop.choose_box(480, 640, np.random.default_rng(0))
         """
-        (smallest, largest), (narrowest, widest), draw = self.scale, self.ratio, rng.random
-        for _ in range(_CROP_ATTEMPTS):
-            share, aspect, down, across = draw(), draw(), draw(), draw()
-            area = height * width * (smallest + share * (largest - smallest))
-            ratio = narrowest * (widest / narrowest) ** aspect
-            rows, columns = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
-            if 0 < rows <= height and 0 < columns <= width:
-                top, left = int(down * (height - rows + 1)), int(across * (width - columns + 1))
-                return Box(top, left, rows, columns)
-        rows = max(1, min(height, round(width / narrowest)))
-        columns = max(1, min(width, round(height * widest)))
-        return Box((height - rows) // 2, (width - columns) // 2, rows, columns)
+        return _random_box(height, width, self.scale, self.ratio, rng)
 
     def _cut(self, key: str, value: np.ndarray | StoredImage, box: Box, axes: int) -> np.ndarray:
         if isinstance(value, StoredImage):
@@ -229,10 +218,13 @@ class RandomFlip(_Augmentation):
         axes = len(self._extent(example, 3 if "depth" in self.directions else 2))
         result = {key: example[key] for key in self.keys}
         for direction in self.directions:
-            if rng.random() < 0.5:
+            if self._is_mirrored(rng):
                 axis = axes - _AXES_FROM_THE_END[direction]
                 result = {key: _flip(array, axis, axes) for key, array in result.items()}
         return result
+
+    def _is_mirrored(self, rng: np.random.Generator) -> bool:
+        return rng.random() < 0.5
 
 
 class RandomRotation(_Augmentation):
@@ -252,10 +244,9 @@ class RandomRotation(_Augmentation):
     def __call__(self, example: Arrays, rng: np.random.Generator) -> Arrays:
         extent = self._extent(example)
         height, width = extent[-2:]
-        angle = (2 * rng.random() - 1) * self.degrees
         turn = functools.partial(
             cv2.warpAffine,
-            M=cv2.getRotationMatrix2D(((width - 1) / 2, (height - 1) / 2), angle, 1),
+            M=np.array(turn_about_centre(height, width, self._choose_angle(rng))),
             dsize=(width, height),
             borderMode=cv2.BORDER_REFLECT_101,
         )
@@ -266,6 +257,9 @@ class RandomRotation(_Augmentation):
             else map_planes(turn, example[key], len(extent))
             for key in self.keys
         }
+
+    def _choose_angle(self, rng: np.random.Generator) -> float:
+        return (2 * rng.random() - 1) * self.degrees
 
 
 class RandomColor(_Augmentation):
@@ -300,17 +294,23 @@ class RandomColor(_Augmentation):
 
     def __call__(self, example: Arrays, rng: np.random.Generator) -> Arrays:
         axes = len(self._extent(example))
-        draws = [2 * share - 1 for share in _draw(rng, 4)]
-        brightness, contrast = 1 + draws[0] * self.brightness, 1 + draws[1] * self.contrast
-        saturation, angle = 1 + draws[2] * self.saturation, 2 * math.pi * draws[3] * self.hue
-        cos, sin = saturation * math.cos(angle), saturation * math.sin(angle)
-        tint = _FROM_YIQ @ np.array([[1, 0, 0], [0, cos, -sin], [0, sin, cos]]) @ _TO_YIQ
+        brightness, contrast, cos, sin = self._choose_amounts(rng)
+        tint = tints(cos, sin)
         result = {}
         for key in self.keys:
             array = example[key]
             mix = tint if array.shape[axes:] == (3,) else np.ones((1, 1))
             result[key] = _recolored(array, mix, brightness, contrast)
         return result
+
+    def _choose_amounts(self, rng: np.random.Generator) -> tuple[float, float, float, float]:
+        """The factors of brightness and contrast, and the arguments of `tints`."""
+        draw = rng.random
+        brightness = 1 + (2 * draw() - 1) * self.brightness
+        contrast = 1 + (2 * draw() - 1) * self.contrast
+        saturation = 1 + (2 * draw() - 1) * self.saturation
+        angle = 2 * math.pi * (2 * draw() - 1) * self.hue
+        return brightness, contrast, saturation * math.cos(angle), saturation * math.sin(angle)
 
 
 class RandomErasing(_Augmentation):
@@ -337,63 +337,19 @@ class RandomErasing(_Augmentation):
 
     def __call__(self, example: Arrays, rng: np.random.Generator) -> Arrays:
         extent = self._extent(example)
-        if rng.random() >= self.chance:
+        box = self._choose_box(extent[-2], extent[-1], rng)
+        if box is None:
             return {}
-        boxes = RandomResizedCrop(1, scale=self.scale, ratio=(0.3, 1 / 0.3))
-        box = boxes.choose_box(extent[-2], extent[-1], rng)
         result = {key: example[key].copy() for key in self.keys}
         for array in result.values():
             mean = array.mean(tuple(range(len(extent))))
             array[(slice(None),) * (len(extent) - 2) + box.slices] = mean
         return result
 
-
-class FusedCrop:
-    """`RandomResizedCrop`, alone or before `RandomFlip`, that writes straight into the batch."""
-
-    def __init__(self, crop: RandomResizedCrop, mirrors: bool) -> None:
-        self._crop, self._mirrors = crop, mirrors
-
-    @classmethod
-    def of(cls, augment: Augment, columns: Mapping[str, Column]) -> "FusedCrop | None":
-        """The equivalent of `augment`, if there is one for RGB images with labels."""
-        x, labels = columns.get("x"), [c for name, c in columns.items() if name != "x"]
-        if not x or (x.shape[2:], x.dtype) != ((3,), "uint8"):
+    def _choose_box(self, height: int, width: int, rng: np.random.Generator) -> Box | None:
+        if rng.random() >= self.chance:
             return None
-        if any(len(label.shape) > 1 or label.is_ragged for label in labels):
-            return None
-        crop, *rest = (augment.steps or [None]) if type(augment) is Compose else [augment]
-        if type(crop) is not RandomResizedCrop or crop.keys != ("x",) or len(rest) > 1:
-            return None
-        if rest and (type(rest[0]) is not RandomFlip or vars(rest[0]) != vars(RandomFlip())):
-            return None
-        return cls(crop, bool(rest))
-
-    def fill(
-        self, examples: Iterable[StoredExample], rngs: Iterable[np.random.Generator], out: Arrays
-    ) -> None:
-        size, choose_box, mirrors = self._crop.size, self._crop.choose_box, self._mirrors
-        examples, plans = list(examples), []
-        for name in out.keys() - {"x"}:
-            out[name][...] = [example[name] for example in examples]
-        for target, example, rng in zip(out["x"], examples, rngs, strict=True):
-            image = example["x"]
-            box = choose_box(image.shape[0], image.shape[1], rng)
-            if type(image) is KeptImage:
-                pixels = image.kept_crop(box, size)
-            else:
-                pixels = box.cut(image) if isinstance(image, np.ndarray) else None
-            method = None if pixels is None else _interpolation(pixels.shape, size)
-            plans.append((pixels, method, image, box, target, mirrors and rng.random() < 0.5))
-        # Apart from the Python above, which is several times slower once OpenCV has had the cache.
-        resize, flip, backwards = cv2.resize, cv2.flip, size[::-1]
-        for pixels, method, image, box, target, is_mirrored in plans:
-            if pixels is None or method is None:
-                pixels = image.crop(box, size)
-                method = _interpolation(pixels.shape, size)
-            resize(pixels, backwards, target, 0.0, 0.0, method)
-            if is_mirrored:
-                flip(target, 1, target)
+        return _random_box(height, width, self.scale, _ERASED_RATIOS, rng)
 
 
 def decoded(example: StoredExample) -> Arrays:
@@ -486,6 +442,48 @@ def map_planes(operation: _Operation, array: np.ndarray, axes: int) -> np.ndarra
     return result if result.ndim == array.ndim else result[..., None]
 
 
+def interpolation(before: tuple[int, ...], after: tuple[int, int]) -> int:
+    """Bilinear sampling is several times faster, and skips no pixel until it halves the size."""
+    is_steep = before[0] > 2 * after[0] or before[1] > 2 * after[1]
+    return cv2.INTER_AREA if is_steep else cv2.INTER_LINEAR
+
+
+def turn_about_centre(height: int, width: int, degrees: float) -> list[list[float]]:
+    """The matrix of `cv2.getRotationMatrix2D`, which gives up the interpreter lock to make it."""
+    angle, x, y = degrees * (math.pi / 180), (width - 1) / 2, (height - 1) / 2
+    cos, sin = math.cos(angle), math.sin(angle)
+    return [[cos, sin, (1 - cos) * x - sin * y], [-sin, cos, sin * x + (1 - cos) * y]]
+
+
+def tints(cos: float | np.ndarray, sin: float | np.ndarray) -> np.ndarray:
+    """For each pair, the matrix that turns and stretches the plane of hues by it, in RGB."""
+    turn = np.zeros((*np.shape(cos), 3, 3))
+    turn[..., 0, 0] = 1
+    turn[..., 1, 1], turn[..., 1, 2], turn[..., 2, 1], turn[..., 2, 2] = cos, -sin, sin, cos
+    return _FROM_YIQ @ turn @ _TO_YIQ
+
+
+def _random_box(
+    height: int,
+    width: int,
+    scale: tuple[float, float],
+    ratios: tuple[float, float],
+    rng: np.random.Generator,
+) -> Box:
+    (smallest, largest), (narrowest, widest), draw = scale, ratios, rng.random
+    for _ in range(_CROP_ATTEMPTS):
+        share, aspect, down, across = draw(), draw(), draw(), draw()
+        area = height * width * (smallest + share * (largest - smallest))
+        ratio = narrowest * (widest / narrowest) ** aspect
+        rows, columns = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
+        if 0 < rows <= height and 0 < columns <= width:
+            top, left = int(down * (height - rows + 1)), int(across * (width - columns + 1))
+            return Box(top, left, rows, columns)
+    rows = max(1, min(height, round(width / narrowest)))
+    columns = max(1, min(width, round(height * widest)))
+    return Box((height - rows) // 2, (width - columns) // 2, rows, columns)
+
+
 def _draw(rng: np.random.Generator, count: int) -> list[float]:
     """`rng.random(count)` gives up the interpreter lock, and getting it back costs far more."""
     return [rng.random() for _ in range(count)]
@@ -547,14 +545,8 @@ def _map_labels(operation: _Operation, array: np.ndarray, axes: int) -> np.ndarr
     return flat.take(origins.astype(np.intp), axis=axes - 2)
 
 
-def _interpolation(before: tuple[int, ...], after: tuple[int, int]) -> int:
-    """Bilinear sampling is several times faster, and skips no pixel until it halves the size."""
-    is_steep = before[0] > 2 * after[0] or before[1] > 2 * after[1]
-    return cv2.INTER_AREA if is_steep else cv2.INTER_LINEAR
-
-
 def _resize(array: np.ndarray, size: tuple[int, int], axes: int) -> np.ndarray:
-    method = _interpolation(array.shape[axes - 2 : axes], size)
+    method = interpolation(array.shape[axes - 2 : axes], size)
     return map_planes(lambda p: cv2.resize(p, size[::-1], interpolation=method), array, axes)
 
 

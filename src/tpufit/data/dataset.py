@@ -151,6 +151,12 @@ class Dataset(IndexedSource):
         for values in zip(*columns, strict=True):
             yield dict(zip(names, values, strict=True))
 
+    def _stored_inputs(self, indices: np.ndarray, others: Arrays, to_crop: bool) -> list[Any]:
+        self.read_into(indices, others)
+        if "x" in self._small:
+            return list(self.read(indices, ["x"])["x"])
+        return list(self._stored["x"].examples(indices.tolist(), to_crop))
+
     def _in_bytes(self) -> tuple[IndexedSource, Arrays]:
         pairs = {n: pair for n, s in self._stored.items() if (pair := s.wide_pair) is not None}
         view = Dataset.__new__(Dataset)

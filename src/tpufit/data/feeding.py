@@ -12,7 +12,6 @@ import numpy as np
 from tpufit.columns import Arrays, Column
 from tpufit.data.augmentations import (
     Compose,
-    FusedCrop,
     RandomFlip,
     augmented,
     put_row,
@@ -20,7 +19,7 @@ from tpufit.data.augmentations import (
     takes_stored,
 )
 from tpufit.data.indexed import IndexedSource
-from tpufit.data.loader import TASK_SECONDS, Fill, load
+from tpufit.data.loader import Fill, load, rows_a_task
 from tpufit.data.lock_time import Cost, cost_of
 from tpufit.data.order import example_rng, example_rngs
 from tpufit.data.processes import Workers
@@ -69,7 +68,8 @@ class Feed:
 
     @property
     def suits_processes(self) -> bool:
-        return self._obstacle is None
+        """Fused steps hold the lock for less time than sending their pixels to a process does."""
+        return self._obstacle is None and not self._is_fused
 
     def check_processes(self) -> None:
         if obstacle := self._obstacle:
@@ -96,7 +96,7 @@ class Feed:
                 fill(indices, np.arange(position, position := position + rows), out)
                 each = max(time.thread_time() - started, 1e-9) / rows
                 yield rows
-                rows = max(1, min(most, int(TASK_SECONDS / each)))
+                rows = min(most, rows_a_task(each, row_bytes))
 
         return cost_of(tasks(), seconds, self.locks)
 
@@ -107,6 +107,13 @@ class Feed:
         return self.source if isinstance(self.source, IndexedSource) else None, self.augment
 
     @property
+    def _is_fused(self) -> bool:
+        source, augment = self._indexed
+        if source is None or augment is None or _python_sources(source):
+            return False
+        return source._fused(augment) is not None
+
+    @property
     def _obstacle(self) -> tuple[str, str] | None:
         source, augment = self._indexed
         if source is None:
@@ -114,8 +121,14 @@ class Feed:
                 "the data is not read by index, as single examples of one shape",
                 'Pass cache="folder" too, or leave it out. A DataLoader has num_workers for this.',
             )
-        is_fused = augment is not None and FusedCrop.of(augment, source.columns)
-        if not _python_sources(source) and (is_fused or not _divided(augment)[1].steps):
+        rest = _divided(augment)[1]
+        is_crop_and_mirror = (
+            self._is_fused
+            and type(augment) is Compose
+            and augment.steps[1:] == rest.steps
+            and repr(rest) == repr(Compose(RandomFlip()))
+        )
+        if not _python_sources(source) and (is_crop_and_mirror or not rest.steps):
             return (
                 "no Python source or augmentation is there to run in them",
                 "Leave it out: threads read and crop the data on every core.",

@@ -12,7 +12,6 @@ import xxhash
 
 from tpufit.columns import Arrays, Column
 from tpufit.data.augmentations import (
-    FusedCrop,
     augmented,
     decoded,
     map_planes,
@@ -20,6 +19,7 @@ from tpufit.data.augmentations import (
     read_size,
     takes_stored,
 )
+from tpufit.data.fused import FusedSteps
 from tpufit.data.library_transforms import adapted
 from tpufit.data.loader import BatchRequest, Fill, load
 from tpufit.data.order import example_rng, example_rngs, shuffled_indices
@@ -97,6 +97,13 @@ class IndexedSource(Source):
             for row in range(len(piece)):
                 yield {name: array[row] for name, array in rows.items()}
 
+    def _stored_inputs(self, indices: np.ndarray, others: Arrays, to_crop: bool) -> list[Any]:
+        """The `x` of each of `stored_examples`. The columns named in `others` are copied there."""
+        examples = list(self.stored_examples(indices, to_crop))
+        for name, target in others.items():
+            target[...] = [decoded({name: example[name]})[name] for example in examples]
+        return [example["x"] for example in examples]
+
     def decode(self, example: StoredExample) -> Arrays:
         """One of `stored_examples` as users see it."""
         return decoded(example)
@@ -148,7 +155,12 @@ class IndexedSource(Source):
         first = next(self._to_augment(augment, np.zeros(1, np.int64)))
         sample = augmented(augment, first, example_rng(seed, 0))
         columns = {name: Column(array.shape, array.dtype.name) for name, array in sample.items()}
+        if (fused := self._fused(augment)) and (fused.crop or columns == self.columns):
+            return functools.partial(_keeping, self._fill_fused, fused, seed), columns
         return functools.partial(_keeping, self._fill_augmented, augment, seed), columns
+
+    def _fused(self, augment: Augment) -> FusedSteps | None:
+        return FusedSteps.of(augment, self.columns)
 
     def in_order(self, layout: BatchLayout) -> Iterator[Batch]:
         # One pass, as in predicting, is not worth the memory. Validation comes again.
@@ -179,11 +191,18 @@ class IndexedSource(Source):
         self, augment: Augment, seed: int, indices: np.ndarray, positions: np.ndarray, out: Arrays
     ) -> None:
         examples, rngs = self._to_augment(augment, indices), example_rngs(seed, positions.tolist())
-        if fused := FusedCrop.of(augment, self.columns):
-            fused.fill(examples, rngs, out)
-            return
         for row, (index, example, rng) in enumerate(zip(indices, examples, rngs, strict=True)):
             put_row(augmented(augment, example, rng), out, row, index)
+
+    def _fill_fused(
+        self, fused: FusedSteps, seed: int, indices: np.ndarray, positions: np.ndarray, out: Arrays
+    ) -> None:
+        images = []
+        if fused.crop:
+            images = self._stored_inputs(indices, _without_x(out), to_crop=True)
+        else:
+            self.read_into(indices, out)
+        fused.fill(images, seed, positions.tolist(), out["x"])
 
     def subset(self, indices: Sequence[int] | np.ndarray) -> "Subset":
         """The examples at `indices`, without copying them.
@@ -295,6 +314,9 @@ class Subset(IndexedSource):
     ) -> Iterator[StoredExample]:
         return self.parent.stored_examples(self.indices[indices], to_crop)
 
+    def _stored_inputs(self, indices: np.ndarray, others: Arrays, to_crop: bool) -> list[Any]:
+        return self.parent._stored_inputs(self.indices[indices], others, to_crop)
+
     def decode(self, example: StoredExample) -> Arrays:
         return self.parent.decode(example)
 
@@ -349,6 +371,11 @@ class Resized(IndexedSource):
         if "x" not in out and not (self._has_masks and "y" in out):
             self.parent.read_into(indices, out)
             return
+        if not self._has_masks:
+            inputs = self._stored_inputs(indices, _without_x(out), to_crop=False)
+            for row, x in enumerate(inputs):
+                out["x"][row] = x.shared(self.size) if type(x) is KeptImage else self._sized(x)
+            return
         for row, example in enumerate(map(self.decode, self.stored_examples(indices))):
             for name, target in out.items():
                 target[row] = example[name]
@@ -358,14 +385,18 @@ class Resized(IndexedSource):
     ) -> Iterator[StoredExample]:
         return self.parent.stored_examples(indices, to_crop)
 
+    def _stored_inputs(self, indices: np.ndarray, others: Arrays, to_crop: bool) -> list[Any]:
+        return self.parent._stored_inputs(indices, others, to_crop)
+
     def decode(self, example: StoredExample) -> Arrays:
         if self._has_masks:
             example = example | {"y": resize_mask(np.asarray(example["y"]), self.size)}
-        x = example["x"]
+        return decoded(example | {"x": self._sized(example["x"])})
+
+    def _sized(self, x: Any) -> np.ndarray:
         if isinstance(x, EncodedImage | KeptImage):
-            return decoded(example | {"x": x.decode(self.size)})
-        resize = functools.partial(resize_image, size=self.size)
-        return decoded(example | {"x": map_planes(resize, x, x.ndim - 1)})
+            return x.decode(self.size)
+        return map_planes(functools.partial(resize_image, size=self.size), x, x.ndim - 1)
 
     def fingerprint(self) -> str:
         return xxhash.xxh3_64_hexdigest(f"{self.parent.fingerprint()} {self.size}".encode())
@@ -374,6 +405,10 @@ class Resized(IndexedSource):
 def _keeping(fill: Callable[..., None], *arguments: Any) -> None:
     with keeping():
         fill(*arguments)
+
+
+def _without_x(arrays: Arrays) -> Arrays:
+    return {name: array for name, array in arrays.items() if name != "x"}
 
 
 def _batchable(columns: dict[str, Column]) -> dict[str, Column]:
@@ -404,3 +439,6 @@ class _SizedAfterAugmenting(Resized):
 
     def _to_augment(self, augment: Augment, indices: np.ndarray) -> Iterator[StoredExample]:
         return self.parent._to_augment(augment, indices)
+
+    def _filling(self, seed: int, augment: Augment | None) -> tuple[Fill, dict[str, Column]]:
+        return (super() if augment is None else self.parent)._filling(seed, augment)

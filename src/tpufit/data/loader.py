@@ -18,11 +18,13 @@ from tpufit.hardware.detection import usable_cores
 
 # Each thread holds the interpreter lock for some of its time, so more than these only queue.
 MOST_THREADS = 64
-# Starting a task holds the lock for about 0.2 ms, which its rows share.
-TASK_SECONDS = 8e-3
+# Starting a task holds the lock for about 0.5 ms, since its Python has left the caches. Its rows
+# share that, so a task lasts for the first of these times, or up to the second to get enough rows.
+_TASK_SECONDS, _MOST_TASK_SECONDS = 8e-3, 64e-3
+_ENOUGH_ROWS, _ENOUGH_BYTES = 64, 10 << 20
 # A batch that is quicker than this, and smaller, is not worth handing to a thread.
 _HANDOVER_SECONDS, _LEAST_COPY = 5e-4, 256 << 10
-_LEAST_BATCHES_AHEAD, _BYTES_AHEAD, _BYTES_AHEAD_A_THREAD = 2, 256 << 20, 8 << 20
+_LEAST_BATCHES_AHEAD, _BYTES_AHEAD, _BYTES_AHEAD_A_THREAD = 2, 256 << 20, 2 * _ENOUGH_BYTES
 _MOST_BATCHES_AT_ONCE, _MOST_BYTES_AT_ONCE = 16, 5 << 20
 _SMALLEST_POOLED_BYTES = 1 << 16
 # A caller who kept many batches and lets go of them gets the memory back.
@@ -53,6 +55,11 @@ def load(
         yield from loader.batches(iter(requests))
     finally:
         loader.pool.shutdown(wait=False, cancel_futures=True)
+
+
+def rows_a_task(seconds_a_row: float, row_bytes: int) -> int:
+    enough = _enough_rows(seconds_a_row, row_bytes)
+    return max(1, int(_TASK_SECONDS / seconds_a_row), enough)
 
 
 class BufferPool:
@@ -96,7 +103,7 @@ class _Loader:
         self.pool = ThreadPoolExecutor(self._threads, thread_name_prefix="tpufit-loader")
         self._pending: deque[_Work] = deque()
         self._pending_rows = self._pending_tasks = 0
-        self._seconds_a_row = TASK_SECONDS
+        self._seconds_a_row = _MOST_TASK_SECONDS
 
     def batches(self, requests: Iterator[BatchRequest]) -> Iterator[Batch]:
         # The first batch comes by itself: it may be all that is wanted, and it sets the pace.
@@ -107,8 +114,11 @@ class _Loader:
             rows = max(1, len(request.indices))
             seconds, size = rows * self._seconds_a_row, rows * self._row_bytes
             is_light = seconds < _HANDOVER_SECONDS and (size < _LEAST_COPY or self._threads == 1)
-            affordable = int((_HANDOVER_SECONDS if is_light else TASK_SECONDS) / seconds)
-            count = min(affordable, _MOST_BYTES_AT_ONCE // size, _MOST_BATCHES_AT_ONCE)
+            affordable = int((_HANDOVER_SECONDS if is_light else _TASK_SECONDS) / seconds)
+            count = min(affordable, _MOST_BYTES_AT_ONCE // size)
+            if not is_light:
+                count = max(count, _enough_rows(self._seconds_a_row, self._row_bytes) // rows)
+            count = min(count, _MOST_BATCHES_AT_ONCE)
             group = [request, *itertools.islice(requests, max(0, count - 1))]
             if is_light:
                 while self._pending:
@@ -146,7 +156,9 @@ class _Loader:
     def _start(self, group: list[BatchRequest]) -> None:
         (indices, positions, arrays), tasks = self._laid_out(group), []
         count = len(indices)
-        parts = max(1, min(self._threads, count, int(count * self._seconds_a_row / TASK_SECONDS)))
+        parts = max(
+            1, min(self._threads, count // rows_a_task(self._seconds_a_row, self._row_bytes))
+        )
         for number in range(parts):
             part = slice(count * number // parts, count * (number + 1) // parts)
             out = {name: array[part] for name, array in arrays.items()}
@@ -174,6 +186,10 @@ class _Work(NamedTuple):
     arrays: Arrays
     rows: int
     tasks: list[Future[float]]
+
+
+def _enough_rows(seconds_a_row: float, row_bytes: int) -> int:
+    return min(_ENOUGH_ROWS, _ENOUGH_BYTES // row_bytes, int(_MOST_TASK_SECONDS / seconds_a_row))
 
 
 def _cut(arrays: Arrays, group: list[BatchRequest]) -> Iterator[Batch]:

@@ -38,13 +38,28 @@ def example_rng(seed: int, position: int) -> np.random.Generator:
     return np.random.Generator(np.random.Philox(key=np.array([seed, position], np.uint64)))
 
 
-def example_rngs(seed: int, positions: Iterable[int]) -> Iterator[np.random.Generator]:
-    """`example_rng` for each position, several times faster: one generator is set anew."""
-    rng = example_rng(seed, 0)
-    state = rng.bit_generator.state
+def example_rngs(
+    seed: int, positions: Iterable[int], spare: np.random.Generator | None = None
+) -> Iterator[np.random.Generator]:
+    """`example_rng` for each position, several times faster: one generator is set anew.
+
+    Args:
+        spare: An earlier `example_rng` to use up, which saves making one.
+    """
+    rng, key, zeros = spare or example_rng(seed, 0), [seed, 0], [0] * 4
+    bits = rng.bit_generator
+    # NumPy reads lists three times as fast as the arrays in a state of its own making.
+    state = {
+        "bit_generator": "Philox",
+        "state": {"counter": zeros, "key": key},
+        "buffer": zeros,
+        "buffer_pos": len(zeros),
+        "has_uint32": 0,
+        "uinteger": 0,
+    }
     for position in positions:
-        state["state"]["key"][1] = position
-        rng.bit_generator.state = state
+        key[1] = position
+        bits.state = state
         yield rng
 
 

@@ -133,6 +133,15 @@ def decode_image(
         return _decode(io.BytesIO(data), size, where, window)
 
 
+def draft_side(size: Sequence[int]) -> int:
+    """The least side at which a JPEG is decoded on its way to `size`.
+
+    It decodes several times faster at a fraction of its own size. Twice the size wanted leaves the
+    last, visible step to the better filter.
+    """
+    return 2 * max(size)
+
+
 def _decode(
     file: io.BufferedIOBase, size: Sequence[int] | None, where: object, window: Window = None
 ) -> np.ndarray:
@@ -149,9 +158,7 @@ def _decode(
     with image:
         check_limit(where, image.size, MOST_PIXELS, "pixels")
         if size:
-            # JPEG decodes several times faster at a fraction of its size. Twice the size
-            # wanted leaves the last, visible step to the better filter.
-            image.draft(None, (2 * max(size), 2 * max(size)))
+            image.draft(None, (draft_side(size),) * 2)
         image.load()
         return resize_image(_to_rgb(_upright(image), where), size)
 

@@ -1,5 +1,6 @@
 """Stored images, which are read and decoded only as far as a crop needs."""
 
+import functools
 import struct
 import threading
 from collections.abc import Callable
@@ -8,15 +9,21 @@ from typing import NamedTuple
 import numpy as np
 import simplejpeg
 
-from tpufit.features.images import decode_image
+from tpufit.features.images import decode_image, draft_side
+from tpufit.features.resizing import resize_image
 
 _SEQUENTIAL_FRAMES = (0xC0, 0xC1)
 _PROGRESSIVE_FRAME = 0xC2
 _APP1, _START_OF_SCAN = 0xE1, 0xDA
 _ORIENTATION_TAG = 0x0112
+_SIDE, _SIDES = struct.Struct(">H"), struct.Struct(">HH")
 _SCRATCH_BYTES = 4 << 20
 
 _this_thread = threading.local()
+
+# Pixels, and the call that must fill them just before they are used, unless they are there. If that
+# raises ValueError, the image's `crop` has other ways. The call is mostly one of compiled code.
+PlannedCrop = tuple[np.ndarray, Callable[[], object] | None]
 
 
 class Box(NamedTuple):
@@ -50,9 +57,9 @@ class EncodedImage(NamedTuple):
 
     def decode(self, size: tuple[int, int] | None = None) -> np.ndarray:
         """The pixels that `predict` gets from the same file at the same `size`."""
-        if size in (None, self.shape[:2]) and _plain_jpeg_frame(self.content) is not None:
+        if frame := plain_jpeg_frame(self.content):
             try:
-                return simplejpeg.decode_jpeg(self.content, "RGB")
+                return _decode_like_pillow(self.content, frame, size)
             except ValueError:  # Pillow accepts some flaws and samplings that TurboJPEG does not.
                 pass
         return np.require(decode_image(self.content, size), requirements=["C", "W"])
@@ -62,28 +69,19 @@ class EncodedImage(NamedTuple):
 
         They are valid until this thread's next crop.
         """
-        frame = _plain_jpeg_frame(self.content)
-        if frame is not None:
-            try:
-                return _crop_jpeg(self.content, frame, self.shape[1], box, at_least)
-            except ValueError:
-                pass
-        return box.cut(self.decode())
-
-    @property
-    def is_plain_jpeg(self) -> bool:
-        return _plain_jpeg_frame(self.content) is not None
-
-    def shrunk(self, shrink: int) -> np.ndarray | None:
-        """All of a plain JPEG, as `crop` decodes it. None where a crop might come out otherwise."""
-        # The decoder picks its scale by the size wanted, which in a sliver several scales give.
-        height, width = self.shape[:2]
-        if width < 8:
-            return None
+        pixels, fetch = self.plan_crop(box, at_least)
         try:
-            return _decode_quickly(self.content, height, width, shrink, is_whole=True)
+            if fetch:
+                fetch()
         except ValueError:
-            return None
+            return box.cut(self.decode())
+        return pixels
+
+    def plan_crop(self, box: Box, at_least: tuple[int, int]) -> PlannedCrop:
+        if not (frame := plain_jpeg_frame(self.content)):
+            return box.cut(self.decode()), None
+        content = memoryview(bytearray(self.content))
+        return plan_jpeg_crop(content, frame, box, box.shrink_for(at_least))
 
 
 class UnreadImage(NamedTuple):
@@ -99,10 +97,41 @@ class UnreadImage(NamedTuple):
         return pixels
 
     def crop(self, box: Box, at_least: tuple[int, int]) -> np.ndarray:
-        line = 3 * self.shape[1]
-        lines = _scratch(box.height * line)
-        self.read_into(self.start + box.top * line, lines)
-        return lines.reshape(box.height, -1, 3)[:, box.left : box.left + box.width]
+        pixels, read = self.plan_crop(box, at_least)
+        read()
+        return pixels
+
+    def plan_crop(
+        self, box: Box, at_least: tuple[int, int]
+    ) -> tuple[np.ndarray, Callable[[], object]]:
+        (top, left, height, width), line = box, 3 * self.shape[1]
+        lines = _scratch(height * line)
+        read = functools.partial(self.read_into, self.start + top * line, lines)
+        return lines.reshape(height, -1, 3)[:, left : left + width], read
+
+
+def plan_jpeg_crop(
+    content: memoryview, frame: int, box: Box, shrink: int
+) -> tuple[np.ndarray, Callable[[], object]]:
+    """A `PlannedCrop` of a plain JPEG, whose `content` it changes."""
+    if content[frame + 1] in _SEQUENTIAL_FRAMES:
+        # Told that the image ends with the box, the decoder leaves the rows below it alone.
+        _SIDE.pack_into(content, frame + 5, box.top + box.height)
+    pixels, decode = _plan_decoding(content, frame, shrink, is_whole=False)
+    return box.cut(pixels, shrink), decode
+
+
+def plan_whole_jpeg(
+    content: memoryview, frame: int, shrink: int
+) -> tuple[np.ndarray, Callable[[], object]] | None:
+    """All of a plain JPEG as a crop decodes it, in memory of its own.
+
+    Where a crop might come out otherwise, this is None, or its call raises ValueError.
+    """
+    # The decoder picks its scale by the size wanted, which in a sliver several scales give.
+    if _SIDES.unpack_from(content, frame + 5)[1] < 8:
+        return None
+    return _plan_decoding(content, frame, shrink, is_whole=True)
 
 
 def _scratch(size: int) -> np.ndarray:
@@ -114,47 +143,38 @@ def _scratch(size: int) -> np.ndarray:
     return _this_thread.scratch[:size]
 
 
-def _crop_jpeg(
-    content: bytes, frame: int, width: int, box: Box, at_least: tuple[int, int]
-) -> np.ndarray:
-    shrink = box.shrink_for(at_least)
-    is_sequential = content[frame + 1] in _SEQUENTIAL_FRAMES
-    if is_sequential:
-        # Told that the image ends with the box, the decoder leaves the rows below it alone.
-        bottom = (box.top + box.height).to_bytes(2)
-        content = b"".join((content[: frame + 5], bottom, memoryview(content)[frame + 7 :]))
-    height = int.from_bytes(content[frame + 5 : frame + 7])
-    return box.cut(_decode_quickly(content, height, width, shrink, is_whole=False), shrink)
-
-
-def _decode_quickly(
-    content: bytes, height: int, width: int, shrink: int, *, is_whole: bool
-) -> np.ndarray:
+def _decode_like_pillow(content: bytes, frame: int, size: tuple[int, int] | None) -> np.ndarray:
+    """`decode_image` of a plain JPEG, by the same library, in a tenth of the time in Python."""
+    height, width = _SIDES.unpack_from(content, frame + 5)
+    least = draft_side(size) if size else max(height, width)
+    shrink = Box(0, 0, height, width).shrink_for((least, least))
     rows, columns = -(-height // shrink), -(-width // shrink)
-    pixels = simplejpeg.decode_jpeg(
-        content,
-        "RGB",
-        fastdct=True,
-        fastupsample=True,
-        min_height=rows,
-        min_width=columns,
-        buffer=None if is_whole else _scratch(rows * columns * 3),
-        strict=is_whole,
-    )
-    if pixels.shape[:2] != (rows, columns):
-        raise ValueError("the decoder chose another scale")
-    return pixels
+    if shrink > 1 and min(rows, columns) < 8:
+        raise ValueError("several scales may give so small a size")
+    return resize_image(simplejpeg.decode_jpeg(content, "RGB", False, False, rows, columns), size)
 
 
-def _plain_jpeg_frame(content: bytes) -> int | None:
+def _plan_decoding(
+    content: memoryview, frame: int, shrink: int, *, is_whole: bool
+) -> tuple[np.ndarray, Callable[[], object]]:
+    height, width = _SIDES.unpack_from(content, frame + 5)
+    rows, columns = -(-height // shrink), -(-width // shrink)
+    size = rows * columns * 3
+    memory = np.empty(size, np.uint8) if is_whole else _scratch(size)
+    # By position, which holds the lock for less: the fast DCT and upsampling, the size, strictness.
+    arguments = (content, "RGB", True, True, rows, columns, 1, memory.data, is_whole)
+    return memory.reshape(rows, columns, 3), functools.partial(simplejpeg.decode_jpeg, *arguments)
+
+
+def plain_jpeg_frame(content: bytes | memoryview) -> int | None:
     """Where the frame header is, if this is an upright 8-bit grey or colour JPEG."""
-    if not content.startswith(b"\xff\xd8"):
+    if content[:2] != b"\xff\xd8":
         return None
     position, frame = 2, None
     try:
         while content[position] == 0xFF and (marker := content[position + 1]) != _START_OF_SCAN:
             end = position + 2 + (content[position + 2] << 8 | content[position + 3])
-            if marker == _APP1 and _may_turn(content[position + 4 : end]):
+            if marker == _APP1 and _may_turn(bytes(content[position + 4 : end])):
                 return None
             if marker in _SEQUENTIAL_FRAMES or marker == _PROGRESSIVE_FRAME:
                 if content[position + 4] != 8 or content[position + 9] not in (1, 3):

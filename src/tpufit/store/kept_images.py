@@ -5,6 +5,7 @@ Nothing is evicted. A shuffled epoch wants every image once, so no image deserve
 
 import contextlib
 import contextvars
+import functools
 import os
 import threading
 import weakref
@@ -16,12 +17,23 @@ import numpy as np
 from tpufit.console import format_bytes, say
 from tpufit.hardware.detection import usable_memory
 from tpufit.storage.transfers import size_in
-from tpufit.store.encoded_images import Box, EncodedImage
+from tpufit.store.encoded_images import (
+    Box,
+    EncodedImage,
+    PlannedCrop,
+    plain_jpeg_frame,
+    plan_jpeg_crop,
+    plan_whole_jpeg,
+)
 
 LIMIT_VARIABLE = "TPUFIT_DECODED_LIMIT"
 _SHARE_OF_MEMORY = 0.25
 # The array's header, its key and their place in a dict.
 _BYTES_AN_ENTRY = 300
+_NOT_PLAIN = -1
+
+# A function that reads so many bytes from a start, its two arguments, and the shape they decode to.
+UnreadFile = tuple[Callable[[int, int], np.ndarray], int, int, tuple[int, ...]]
 
 _is_keeping = contextvars.ContextVar("is_keeping", default=False)
 is_keeping = _is_keeping.get
@@ -43,8 +55,10 @@ class Shelf:
     _all: ClassVar["weakref.WeakSet[Shelf]"] = weakref.WeakSet()
     _lock = threading.Lock()
 
-    def __init__(self, read: Callable[[int], Any]) -> None:
-        self._read = weakref.WeakMethod(read)  # So that dropping a dataset frees them at once.
+    def __init__(self, find: Callable[[int], UnreadFile], count: int) -> None:
+        self._find = weakref.WeakMethod(find)  # So that dropping a dataset frees them at once.
+        # Each `plain_jpeg_frame` that has been worked out, and 0 for the others.
+        self.frames = np.zeros(count, np.int32).data
         self.pixels: dict[tuple[int, Any], np.ndarray] = {}
         self.shapes: dict[int, tuple[int, ...]] = {}
         self.size = 0
@@ -53,16 +67,19 @@ class Shelf:
         with self._lock:
             self._all.add(self)
 
-    def image(self, index: int) -> "KeptImage | EncodedImage":
-        if shape := self.shapes.get(index):
-            return KeptImage(self, index, shape, None)
-        file = self.file(index)
-        return file if self._is_full else KeptImage(self, index, file.shape, file)
+    def images(self, indices: list[int]) -> Iterator["KeptImage"]:
+        shapes, find = self.shapes, self.finder()
+        for index in indices:
+            if shape := shapes.get(index):
+                yield KeptImage(self, index, shape, None)
+            else:
+                file = find(index)
+                yield KeptImage(self, index, file[3], file)
 
-    def file(self, index: int) -> EncodedImage:
-        read = self._read()
-        assert read is not None
-        return read(index)
+    def finder(self) -> Callable[[int], UnreadFile]:
+        find = self._find()
+        assert find is not None
+        return find
 
     @property
     def has_room(self) -> bool:
@@ -74,6 +91,8 @@ class Shelf:
 
     def keep(self, image: "KeptImage", form: Any, pixels: np.ndarray) -> bool:
         """Take `pixels` for good, unless there is no room."""
+        if self._is_full:
+            return False
         size = pixels.nbytes + _BYTES_AN_ENTRY
         with self._lock:
             if not self.has_room or (image.index, form) in self.pixels:
@@ -100,34 +119,45 @@ class KeptImage:
     __slots__ = ("_file", "_shelf", "index", "shape")
 
     def __init__(
-        self, shelf: Shelf, index: int, shape: tuple[int, ...], file: EncodedImage | None
+        self, shelf: Shelf, index: int, shape: tuple[int, ...], file: UnreadFile | None
     ) -> None:
         self._shelf, self.index, self.shape, self._file = shelf, index, shape, file
 
     def decode(self, size: tuple[int, int] | None = None) -> np.ndarray:
-        pixels = self._decoded(size)
+        pixels = self.shared(size)
         return pixels if pixels.flags.writeable else pixels.copy()
 
-    def kept_crop(self, box: Box, at_least: tuple[int, int]) -> np.ndarray | None:
-        """`crop`, if that takes no decoding. These pixels stay valid."""
-        kept, shrink = self._shelf.pixels, box.shrink_for(at_least)
-        if (pixels := kept.get((self.index, shrink))) is not None:
-            return box.cut(pixels, shrink)
-        pixels = kept.get((self.index, "whole"))
-        return None if pixels is None else box.cut(pixels)
-
     def crop(self, box: Box, at_least: tuple[int, int]) -> np.ndarray:
-        if (pixels := self.kept_crop(box, at_least)) is not None:
-            return pixels
-        shelf, shrink, file = self._shelf, box.shrink_for(at_least), self._encoded()
-        if not file.is_plain_jpeg:
-            return box.cut(self._decoded(None, "whole"))
-        if not shelf.has_room or (pixels := file.shrunk(shrink)) is None:
-            return file.crop(box, at_least)
-        shelf.keep(self, shrink, pixels)
-        return box.cut(pixels, shrink)
+        pixels, fetch = self.plan_crop(box, at_least)
+        try:
+            if fetch:
+                fetch()
+        except ValueError:
+            return self._encoded().crop(box, at_least)
+        return pixels
 
-    def _decoded(self, size: tuple[int, int] | None, form: Any = None) -> np.ndarray:
+    def plan_crop(self, box: Box, at_least: tuple[int, int]) -> PlannedCrop:
+        shelf, index, shrink = self._shelf, self.index, box.shrink_for(at_least)
+        if self._file is None:
+            if (pixels := shelf.pixels.get((index, shrink))) is not None:
+                return box.cut(pixels, shrink), None
+            if (pixels := shelf.pixels.get((index, "whole"))) is not None:
+                return box.cut(pixels), None
+        if (frame := shelf.frames[index]) != _NOT_PLAIN:
+            content = self._content().data
+            frame = shelf.frames[index] = frame or plain_jpeg_frame(content) or _NOT_PLAIN
+        if frame == _NOT_PLAIN:
+            return box.cut(self.shared(None, "whole")), None
+        if shelf.has_room and (whole := plan_whole_jpeg(content, frame, shrink)):
+            return box.cut(whole[0], shrink), functools.partial(self._keep, shrink, *whole)
+        return plan_jpeg_crop(content, frame, box, shrink)
+
+    def _keep(self, shrink: int, pixels: np.ndarray, decode: Callable[[], object]) -> None:
+        decode()
+        self._shelf.keep(self, shrink, pixels)
+
+    def shared(self, size: tuple[int, int] | None, form: Any = None) -> np.ndarray:
+        """`decode` without the copy, for a caller who only reads."""
         pixels = self._shelf.pixels.get((self.index, form or size))
         if pixels is None:
             pixels = self._encoded().decode(size)
@@ -135,4 +165,8 @@ class KeptImage:
         return pixels
 
     def _encoded(self) -> EncodedImage:
-        return self._file or self._shelf.file(self.index)
+        return EncodedImage(self._content().tobytes(), self.shape)
+
+    def _content(self) -> np.ndarray:
+        read, start, size, _ = self._file or self._shelf.finder()(self.index)
+        return read(start, size)

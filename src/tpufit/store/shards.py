@@ -26,6 +26,7 @@ _BLOCK_LOCKS = 16
 _BLOCKS_BEFORE_CACHING = 8
 _BLOCKS_IN_MEMORY = 64
 _READ_ATTEMPTS = 3
+_HAS_PREADV = hasattr(os, "preadv")
 
 Locate = Callable[[str], Path | BucketPath]
 
@@ -49,8 +50,8 @@ class _OpenFile:
         weakref.finalize(self, self._file.close)
 
     def read_at(self, start: int, out: np.ndarray) -> int:
-        if hasattr(os, "preadv"):
-            return os.preadv(self.descriptor, [out.data], start)
+        if _HAS_PREADV:
+            return os.preadv(self.descriptor, (out,), start)
         with self._seeking:
             self._file.seek(start)
             return self._file.readinto(out.data)
@@ -79,6 +80,8 @@ class ShardFile:
         self._verifying = [threading.Lock() for _ in range(_BLOCK_LOCKS)]
         self._stamp: tuple[int, int] | None = None
         self._mapped: np.ndarray | None = None
+        # Asking `open_file` each time would double the time for which a read holds the interpreter.
+        self._still_open: Callable[[], _OpenFile | None] = lambda: None
 
     @property
     def path(self) -> Path:
@@ -176,7 +179,8 @@ class ShardFile:
 
     def _read_unverified(self, start: int, out: np.ndarray) -> None:
         try:
-            file = self._open_file(self.path)
+            if (file := self._still_open()) is None:
+                self._still_open = weakref.ref(file := self._open_file(self.path))
             done = file.read_at(start, out)
             while done < len(out) and (more := file.read_at(start + done, out[done:])):
                 done += more

@@ -14,7 +14,7 @@ import numpy as np
 from tpufit.columns import Column
 from tpufit.store.encoded_images import EncodedImage, UnreadImage
 from tpufit.store.encodings import Encoding
-from tpufit.store.kept_images import KeptImage, Shelf, is_keeping
+from tpufit.store.kept_images import KeptImage, Shelf, UnreadFile, is_keeping
 from tpufit.store.manifest import fits_shape
 from tpufit.store.shards import ShardFile
 
@@ -89,9 +89,8 @@ class ShardColumn:
             out = np.empty(self._shape, self._column.dtype)
             self.read_run(row, out.reshape(1, -1))
             return out
-        start, end = self._offsets[row : row + 2].tolist()
-        shape = tuple(self._shapes[row].tolist())
-        content = self.file.read(self.start + start, end - start)
+        read, start, size, shape = self.find(row)
+        content = read(start, size)
         if self.is_image:
             return EncodedImage(content.tobytes(), shape)
         if len(content) != self.encoding.row_bytes(math.prod(shape)):
@@ -99,6 +98,11 @@ class ShardColumn:
         out = np.empty(shape, self._column.dtype)
         self.encoding.decode_into(content[None], out.reshape(1, -1))
         return out
+
+    def find(self, row: int) -> UnreadFile:
+        """Where a row is, in a column whose rows differ in size."""
+        start, end = self._offsets[row : row + 2].tolist()
+        return self.file.read, self.start + start, end - start, tuple(self._shapes[row].tolist())
 
     def _span(self, row: int) -> tuple[int, int]:
         """The first byte and the length of a plain row of one axis."""
@@ -161,7 +165,7 @@ class StoredColumn:
         self._memory: np.ndarray | None = None
         self._unloaded = set(range(len(files)))
         self._loading = threading.Lock()
-        self._shelf = Shelf(self.example) if self.is_image else None
+        self._shelf = Shelf(self._find, self._starts[-1]) if self.is_image else None
 
     def keep_in_memory(self) -> None:
         """Load each shard's rows when the first of them is asked for."""
@@ -188,12 +192,16 @@ class StoredColumn:
     def examples(self, indices: list[int], to_crop: bool = False) -> Iterator[StoredRow]:
         """Each is read when it is reached."""
         if self._shelf and is_keeping():
-            return map(self._shelf.image, indices)
+            return self._shelf.images(indices)
         return map(self.example, indices, itertools.repeat(to_crop))
 
     def example(self, index: int, to_crop: bool = False) -> StoredRow:
         shard = bisect.bisect_right(self._starts, index) - 1
         return self._parts[shard].example(index - self._starts[shard], to_crop)
+
+    def _find(self, index: int) -> UnreadFile:
+        shard = bisect.bisect_right(self._starts, index) - 1
+        return self._parts[shard].find(index - self._starts[shard])
 
     def read_into(self, indices: np.ndarray, out: np.ndarray) -> None:
         """Fill the contiguous `out` from a column of arrays that share one shape."""

@@ -14,6 +14,7 @@ import xxhash
 from tpufit.columns import Arrays, Column, describe_columns
 from tpufit.console import Progress, format_seconds, say
 from tpufit.data.augmentations import augmented, put_row
+from tpufit.data.fused import FusedSteps
 from tpufit.data.indexed import IndexedSource
 from tpufit.data.loader import Fill
 from tpufit.data.order import example_rng
@@ -259,6 +260,9 @@ class IndexableSource(PythonSource, IndexedSource):
             chunk, rows = self._chunk(index, turn), turns == turn
             for name, target in out.items():
                 target[rows] = chunk[name]
+
+    def _fused(self, augment: Augment) -> FusedSteps | None:
+        return super()._fused(augment) if self.reader.seeding is None else None
 
     def _fill_augmented(
         self, augment: Augment, seed: int, indices: np.ndarray, positions: np.ndarray, out: Arrays
