@@ -1,7 +1,8 @@
 """Packing in pieces: on a real Dask cluster of processes, and through plain executors."""
 
+import gzip
+import json
 import os
-import shutil
 import signal
 import socket
 from concurrent.futures import BrokenExecutor, CancelledError, Future, ThreadPoolExecutor
@@ -9,18 +10,29 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pydicom
 import pytest
 from support.buckets import emulated_bucket
 from support.commands import invoke_json
+from support.datasets import contents, encode, gradient, reseal
+from support.language_models import chats, write_jsonl
+from support.models import classifier, table
 from support.raw_files import (
     random_voxels,
     write_images,
     write_series,
     write_tokenizer,
 )
+from support.runs import saved_steps
 
+import tpufit
 from tpufit import Dataset, TpufitError, pack
+from tpufit.features.tfrecord.framing import frame
+from tpufit.features.tfrecord.wire_format import serialize_example
+from tpufit.packing import chats as chat_packing
 from tpufit.packing import part_writing, piece_writing, stretches
+from tpufit.packing.cluster import Workers
+from tpufit.packing.tfrecord import spans
 
 NAMES = [
     f"{split}/{kind}/{split}{kind}{number}.png"
@@ -52,22 +64,26 @@ def decoded(monkeypatch):
 
 
 class Inline:
-    """An executor that is killed after `tasks` of them, and calls `before` ahead of each."""
+    """An executor that is killed after `tasks` of them."""
 
-    def __init__(self, tasks=-1, before=lambda: None):
-        self.tasks, self.before = tasks, before
+    def __init__(self, tasks=-1):
+        self.tasks = tasks
 
     def submit(self, work, task):
         if self.tasks == 0:
             raise KeyboardInterrupt
         self.tasks -= 1
-        self.before()
-        (future := Future()).set_result(work(task))
+        future = Future()
+        try:
+            future.set_result(work(task))
+        except TpufitError as error:
+            future.set_exception(error)
         return future
 
 
 def assert_same(dataset, expected):
     dataset.verify()
+    assert dataset.fingerprint() == expected.fingerprint()
     for name in ("ids", "columns", "classes", "features"):
         assert getattr(dataset, name) == getattr(expected, name)
     assert [entry.name for entry in dataset.skipped] == [entry.name for entry in expected.skipped]
@@ -142,6 +158,128 @@ def test_pieces_hold_the_rows_of_a_local_pack(kind, tmp_path, monkeypatch):
     assert_same(dataset, pack(source, tmp_path / "local", **options))
 
 
+@pytest.fixture
+def records(tmp_path, monkeypatch):
+    """A file that is cut into pieces, one of gzip, and small ones that share a piece."""
+    monkeypatch.setattr(piece_writing, "_LEAST_PIECE_BYTES", 2500)
+
+    def content(numbers):
+        features = (
+            {
+                "image": [encode(gradient(4, 4 + n % 3), "PNG").content],
+                "id": [b"n%d" % n],
+                "label": [b"rare" if n == 37 else b"ab"[n % 2 :][:1]],
+                "count": np.array([n << 30 * (n == 50)]),
+            }
+            for n in numbers
+        )
+        return b"".join(frame(serialize_example(each)) for each in features)
+
+    (folder := tmp_path / "records").mkdir()
+    (folder / "train0.tfrec").write_bytes(content(range(45)))
+    (folder / "train1.tfrec").write_bytes(gzip.compress(content(range(45, 55))))
+    for n in range(55, 58):
+        (folder / f"val{n}.tfrec").write_bytes(content([n]))
+    return folder
+
+
+@pytest.mark.parametrize("damage", ["none", "checksum", "header", "end"])
+@pytest.mark.parametrize("size", [None, 8])
+def test_tfrecords_in_pieces_give_the_local_dataset(records, tmp_path, damage, size):
+    content = bytearray((records / "train0.tfrec").read_bytes())
+    at, _ = list(spans.record_starts(records / "train0.tfrec"))[40]
+    if damage == "end":
+        del content[at + 20 :]
+    elif damage != "none":
+        content[at + 30 * (damage == "checksum")] ^= 1
+    (records / "train0.tfrec").write_bytes(content)
+    if damage != "none":
+        with pytest.raises(TpufitError, match=r"(?s)train0.tfrec, record 40: .*skip_bad"):
+            pack(records, tmp_path / "out", size=size, executor=Inline())
+    dataset = pack(records, tmp_path / "out", size=size, skip_bad=True, executor=Inline())
+    assert len(dataset) == {"none": 55, "checksum": 54}.get(damage, 50)
+    assert dataset.classes == ("a", "b", "rare") and dataset.columns["extra/count"].dtype == "int64"
+    assert len(list(dataset.path.glob("*.arrow"))) > 2
+    assert len(list(dataset.path.glob("validation/*.arrow"))) == 1
+    assert_same(dataset, local := pack(records, tmp_path / "local", size=size, skip_bad=True))
+    assert len({(each.path / "pack-report.json").read_text() for each in (dataset, local)}) == 1
+
+
+def test_a_killed_pack_of_tfrecords_continues_into_a_bucket(records, tmp_path, capsys):
+    whole = pack(records, tmp_path / "whole", executor=(counter := Inline()))
+    with emulated_bucket() as bucket:
+        with pytest.raises(KeyboardInterrupt):
+            pack(records, f"{bucket.url}/out", executor=Inline(tasks=-counter.tasks - 3))
+        assert_same(pack(records, f"{bucket.url}/out"), whole)
+    shards = len(list(whole.path.rglob("*.arrow")))
+    assert f"Continuing after {shards - 2} of {shards} shards" in capsys.readouterr().err
+
+
+def test_chats_that_workers_tokenise_give_the_same_files(tmp_path, monkeypatch):
+    monkeypatch.setattr(chat_packing, "_CHATS_A_TASK", 4)
+    model = write_tokenizer(tmp_path / "model")
+    template = "{% for m in messages %}{{ m.content or raise_exception('no') }} [SEP] {% endfor %}"
+    settings = {"eos_token": "[SEP]", "chat_template": template}
+    (model / "tokenizer_config.json").write_text(json.dumps(settings))
+    (model / "config.json").write_text('{"model_type": "llama"}')
+    lines = chats(11)
+    lines[6]["messages"][0]["content"] = ""
+    source = write_jsonl(tmp_path / "chats.jsonl", lines)
+    options = {"task": "generate", "tokenizer": model, "length": 64, "skip_bad": True}
+    dataset = pack(source, tmp_path / "out", executor=(counter := Inline()), **options)
+    assert counter.tasks == -1 - 3 and len(dataset.skipped) == 1
+    assert contents(dataset.path) == contents(pack(source, tmp_path / "local", **options).path)
+
+
+def test_a_pack_that_had_to_widen_its_dtype_continues_too(tmp_path, decoded):
+    for seed in range(4):
+        write_series(tmp_path / f"in/case{seed}", random_voxels((5, 4, 4), seed=seed))
+    for file in sorted((tmp_path / "in/case0").iterdir())[1:2]:
+        (image := pydicom.dcmread(file)).update({"RescaleSlope": 0.5, "RescaleIntercept": 0.25})
+        image.save_as(file)
+    with pytest.raises(KeyboardInterrupt):
+        pack(tmp_path / "in", tmp_path / "out", executor=Inline(tasks=4 + 3))
+    assert len(decoded) == 4 + 3
+    dataset = pack(tmp_path / "in", tmp_path / "out", executor=Inline())
+    assert len(decoded) == 4 + 4 and dataset.columns["x"].dtype == "float32"
+    assert_same(dataset, pack(tmp_path / "in", tmp_path / "local"))
+
+
+def test_of_several_errors_the_first_tasks_is_raised_though_it_comes_last():
+    waiting = iter(futures := [Future(), Future(), Future()])
+    futures[1].set_exception(TpufitError("bad-file", "second"))
+    futures[2].add_done_callback(lambda _: futures[0].set_exception(TpufitError("bad-file", "1st")))
+    executor = SimpleNamespace(submit=lambda *task: next(waiting))
+    with pytest.raises(TpufitError, match="1st"):
+        list(Workers(executor).run([int] * 3))
+
+
+@pytest.mark.parametrize("has_digests", [True, False])
+def test_a_run_resumes_on_the_same_rows_packed_again(tmp_path, monkeypatch, has_digests):
+    """Across a cluster and one machine, or from a release whose shards had no digests."""
+    monkeypatch.setattr(part_writing, "_ROWS_A_TASK", 8)
+    x, y = table(32)
+    np.savez(tmp_path / "in.npz", x=x, y=y)
+    first = pack(
+        tmp_path / "in.npz", tmp_path / "first", executor=None if has_digests else Inline()
+    )
+    again = pack(tmp_path / "in.npz", tmp_path / "again", executor=Inline())
+    if not has_digests:
+        reseal(first.path, lambda manifest: [each.pop("digest") for each in manifest["shards"]])
+        first = Dataset(first.path)
+        assert first.fingerprint() != again.fingerprint()
+
+    def train(data, epochs):
+        job = tpufit.Job(model=classifier, data=data, batch_size=16, epochs=epochs)
+        tpufit.fit(job, tmp_path / "run")
+
+    train(first, 1)
+    train(again, 2)
+    assert saved_steps(tmp_path / "run")[-1] == 4
+    with pytest.raises(TpufitError, match="data content"):
+        train(again.subset(range(31, -1, -1)), 3)
+
+
 @pytest.mark.parametrize("executor", [Inline(), None])
 def test_a_killed_pack_keeps_its_sound_shards_with_or_without_a_cluster(
     photos, tmp_path, decoded, executor
@@ -158,14 +296,16 @@ def test_a_killed_pack_keeps_its_sound_shards_with_or_without_a_cluster(
     assert len(decoded) == len(NAMES) - 8 and not list(tmp_path.glob(".out*"))
 
 
-def test_other_options_or_no_skipping_do_not_take_over_earlier_shards(photos, tmp_path):
+def test_other_options_or_no_skipping_do_not_take_over_earlier_shards(photos, tmp_path, capsys):
     (photos / NAMES[0]).write_bytes(b"")
     with pytest.raises(KeyboardInterrupt):
         pack(photos, tmp_path / "out", skip_bad=True, executor=Inline(tasks=2))
     with pytest.raises(TpufitError, match="it is empty"):
         pack(photos, tmp_path / "out", executor=Inline())
     options = {"size": 2, "skip_bad": True}
+    assert "have changed" not in capsys.readouterr().err
     smaller = pack(photos, tmp_path / "out", executor=Inline(), **options)
+    assert "have changed" in capsys.readouterr().err
     assert_same(smaller, pack(photos, tmp_path / "local", **options))
 
 
@@ -192,9 +332,15 @@ def test_workers_send_shards_to_a_bucket_and_the_old_dataset_stays_until_the_end
         assert b'"sample"' in bucket.contents()["packed/pack-report.json"]
 
 
-@pytest.mark.parametrize("unseen", ["photos", ".out.packing/pieces"])
+@pytest.mark.parametrize("unseen", ["photos", "photos/val/dog", ".out.packing/pieces"])
 def test_a_folder_that_workers_lack_is_not_taken_for_bad_files(photos, tmp_path, unseen):
-    executor = Inline(before=lambda: shutil.rmtree(tmp_path / unseen))
+    def hiding(work, task):
+        (tmp_path / unseen).rename(tmp_path / "away")
+        future = Inline().submit(work, task)
+        (tmp_path / "away").rename(tmp_path / unseen)
+        return future
+
+    executor = SimpleNamespace(submit=hiding)
     with pytest.raises(TpufitError, match="A worker does not see") as caught:
         pack(photos, tmp_path / "out", skip_bad=True, executor=executor)
     assert caught.value.code == "not-shared" and not (tmp_path / "out").exists()
@@ -226,7 +372,6 @@ def test_what_a_cluster_cannot_do_is_refused(photos, tmp_path, monkeypatch):
             (["http://127.0.0.1:8787"], "bad-argument"),
             ([""], "bad-argument"),
             ([address, "--format", "tfrecord"], "bad-argument"),
-            ([address, "--task", "generate"], "bad-argument"),
         ):
             result = invoke_json(
                 "pack", photos, tmp_path / "out", "--scheduler", *arguments, exit_code=2

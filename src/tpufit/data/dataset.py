@@ -17,6 +17,7 @@ from tpufit.files import PathLike, check_path
 from tpufit.storage.bucket_path import BucketPath
 from tpufit.storage.transfers import local_copy
 from tpufit.store.manifest import MANIFEST_FILE, Manifest, Skipped, digest, read_dataset_manifest
+from tpufit.store.row_digests import content_of
 from tpufit.store.shards import Locate, file_opener, locator, open_shard
 from tpufit.store.stored_columns import StoredColumn, StoredImage, read_ids
 from tpufit.store.writer import staging_folders
@@ -118,13 +119,13 @@ class Dataset(IndexedSource):
             split.verify()
 
     def fingerprint(self) -> str:
-        """A digest of the content, which is the same wherever the dataset lies.
+        """A digest of the content, which is the same wherever the dataset lies or was packed.
 
         Example:
             assert dataset.fingerprint() == tpufit.Dataset(dataset.path).fingerprint()
         """
-        blocks = [file.entry["xxh3"] for file in self._files]
-        return digest([blocks, self._manifest["columns"], self.features, self.classes])
+        content = content_of(self._manifest["shards"])
+        return digest([content, self._manifest["columns"], self.features, self.classes])
 
     def read_into(self, indices: np.ndarray, out: Arrays) -> None:
         self._check_shard_of(indices[0])

@@ -1,6 +1,7 @@
 """`pack --task generate`: files of chats to full rows of tokens, and what was cut on the way."""
 
 import dataclasses
+import functools
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -30,6 +31,7 @@ from tpufit.features.tasks import GENERATE
 from tpufit.features.text_examples import id_column, row_ids
 from tpufit.findings import counted
 from tpufit.packing.chat_models import EXAMPLE_MODEL, LanguageModel, read_language_model
+from tpufit.packing.cluster import Workers
 from tpufit.packing.options import RawOptions
 from tpufit.packing.parts import SPLITS, TRAIN, PackReport, say_skipped, some_of, split_named
 from tpufit.packing.preview import describe_plan, spread
@@ -42,6 +44,8 @@ _DEFAULT_LENGTHS = (512, 1024, 2048)
 _COVERED_PERCENT = 99
 _FULL_ENOUGH = 0.95
 _CHATS_AT_ONCE = 512
+# For a cluster, where each task carries the tokenizer.
+_CHATS_A_TASK = 8192
 _TOKENS_AT_ONCE = 1 << 20
 _SHOWN_CHARACTERS = 400
 _MARKS = ("\u27e6", "\u27e7")
@@ -73,7 +77,7 @@ class _Plan:
         self.spec: FeatureSpec = {}
         self._id_title: str | None = None
 
-    def make(self, *, skip_bad: bool) -> None:
+    def make(self, *, skip_bad: bool, executor: Any = None) -> None:
         if not self._options.tokenizer:
             raise TpufitError(
                 "bad-argument",
@@ -84,7 +88,7 @@ class _Plan:
         self._check(skip_bad)
         model = read_language_model(self._options.tokenizer)
         self.spec = self._make_spec(model, used)
-        self._tokenise()
+        self._tokenise(executor)
         self._check(skip_bad)
         self.spec["end_ids"] = encoder_of(self.spec).end_ids()
         self.splits = {name: split for name, split in self.splits.items() if split.tokens}
@@ -202,29 +206,33 @@ class _Plan:
             **model.fields,
         )
 
-    def _tokenise(self) -> None:
-        encoder, doubts = encoder_of(self.spec), defaultdict(list)
-        total = sum(len(split.sources) for split in self.splits.values())
+    def _tokenise(self, executor: Any) -> None:
+        total, doubts = sum(len(each.sources) for each in self.splits.values()), defaultdict(list)
+        step = _CHATS_AT_ONCE if executor is None else _CHATS_A_TASK
+        batches = [
+            (split, split.sources[first : first + step])
+            for split in self.splits.values()
+            for first in range(0, len(split.sources), step)
+        ]
+        for split in self.splits.values():
+            split.sources = []
+        tasks = (functools.partial(_tokenised, self.spec, batch) for _, batch in batches)
+        results = (
+            (task() for task in tasks)
+            if executor is None
+            else Workers(executor).run_in_order(tasks)
+        )
         with Progress("Tokenising", total, "examples") as progress:
-            for split in self.splits.values():
-                sources, split.sources = split.sources, []
-                for first in range(0, len(sources), _CHATS_AT_ONCE):
-                    chats, written = [], []
-                    for source in (batch := sources[first : first + _CHATS_AT_ONCE]):
-                        try:
-                            written.append(encoder.write(source.chat))
-                        except TpufitError as error:
-                            if error.code != BAD_FILE:
-                                raise
-                            self.bad.append((source.id, error))
-                        else:
-                            chats.append(source.chat)
-                            split.sources.append(source)
-                    split.tokens += encoder.encode(chats, written)
-                    for chat, (text, _) in zip(chats, written, strict=True):
-                        for doubt in encoder.template.doubts(chat, text):
-                            doubts[doubt].append(chat.where)
-                    progress.advance(len(batch))
+            for (split, batch), (outcomes, doubted) in zip(batches, results, strict=True):
+                for source, outcome in zip(batch, outcomes, strict=True):
+                    if isinstance(outcome, TpufitError):
+                        self.bad.append((source.id, outcome))
+                    else:
+                        split.sources.append(source)
+                        split.tokens.append(outcome)
+                for doubt, where in doubted:
+                    doubts[doubt].append(where)
+                progress.advance(len(batch))
         for doubt, places in doubts.items():
             examples = f"{counted(places, 'example')} ({places[0]}{' and on' * bool(places[1:])})"
             self._report.notes.append(f"Warning: {doubt.format(examples)}")
@@ -319,9 +327,10 @@ def pack_chats(
     *,
     skip_bad: bool,
     overwrite: bool,
+    executor: Any = None,
 ) -> Dataset:
     plan = _Plan(source, files, options, report)
-    plan.make(skip_bad=skip_bad)
+    plan.make(skip_bad=skip_bad, executor=executor)
     rows = sum(len(split.rows) for split in plan.splits.values())
     with DatasetWriter(out, expected=rows, overwrite=overwrite) as writer:
         for name, error in plan.bad:
@@ -360,6 +369,27 @@ def preview_chats(
     sizes = {name: len(split.rows) for name, split in plan.splits.items()}
     described = describe_plan(sizes, plan.spec, None, sample, report)
     return described | {"skipped": [each._asdict() for each in problems]}
+
+
+def _tokenised(
+    spec: FeatureSpec, sources: Sequence[_Source]
+) -> tuple[list[Tokens | TpufitError], list[tuple[str, str]]]:
+    """The tokens of each chat or why it has none, and each doubt with its place."""
+    encoder, outcomes, doubts = encoder_of(spec), dict[int, Tokens | TpufitError](), []
+    for first in range(0, len(sources), _CHATS_AT_ONCE):
+        written = {}
+        for number, (_, chat) in enumerate(sources[first : first + _CHATS_AT_ONCE], first):
+            try:
+                written[number] = encoder.write(chat)
+            except TpufitError as error:
+                if error.code != BAD_FILE:
+                    raise
+                outcomes[number] = error
+        chats = [sources[number].chat for number in written]
+        outcomes.update(zip(written, encoder.encode(chats, [*written.values()]), strict=True))
+        for chat, (text, _) in zip(chats, written.values(), strict=True):
+            doubts += [(doubt, chat.where) for doubt in encoder.template.doubts(chat, text)]
+    return [outcomes[number] for number in range(len(sources))], doubts
 
 
 def _is_wasteful(lengths: Sequence[int], width: int) -> bool:

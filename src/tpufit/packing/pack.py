@@ -131,8 +131,6 @@ def pack_as(
         _refuse_cluster(how, "Data from Python is packed")
     elif holds_dataset(Path(source)) and BucketPath.of(out):
         _refuse_cluster(how, "A packed dataset is uploaded")
-    elif options.task == GENERATE:
-        _refuse_cluster(how, "Chats, whose rows are filled from the whole set, are packed")
     with connected(how.executor) as executor:
         return _pack_as(format, source, out, options, how._replace(executor=executor))
 
@@ -212,16 +210,12 @@ def _pack(source: Any, out: Path, options: RawOptions, report: PackReport, how: 
 def _pack_files(
     path: Path, out: Path, options: RawOptions, report: PackReport, how: Writing
 ) -> Dataset:
-    skip_bad, overwrite = how.skip_bad, how.overwrite
+    shared = {"skip_bad": how.skip_bad, "overwrite": how.overwrite, "executor": how.executor}
     if options.task == GENERATE:
-        files = _files_of(path, out)
-        return pack_chats(path, files, out, options, report, skip_bad=skip_bad, overwrite=overwrite)
+        return pack_chats(path, _files_of(path, out), out, options, report, **shared)
     if _is_for_tfrecords(path, out, options, report):
-        _refuse_cluster(how, "TFRecords are read")
         chosen = _tfrecord_options(options)
-        return pack_tfrecords(
-            path, out, **chosen, skip_bad=skip_bad, overwrite=overwrite, report=report
-        )
+        return pack_tfrecords(path, out, **chosen, **shared, report=report, bucket=how.bucket)
     plan = _plan(path, out, options, report)
     dataset = write_plan(plan, out, options.store, report, how)
     say_skipped(dataset.skipped)

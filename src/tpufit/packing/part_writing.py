@@ -4,7 +4,6 @@ import contextlib
 import functools
 import json
 import math
-from collections.abc import Callable, Generator, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,15 +16,15 @@ from tpufit.features.array_files import ArrayRow, close_stacks
 from tpufit.features.bad_files import BAD_FILE
 from tpufit.features.spec import holds_the_gil, with_encoding
 from tpufit.features.volumes.preparation import DtypeTooNarrow
-from tpufit.packing.cluster import run_unordered
+from tpufit.packing.cluster import Workers
 from tpufit.packing.parts import PackPlan, PackReport
-from tpufit.packing.piece_writing import group_stretches, write_pieces
+from tpufit.packing.piece_writing import Share, group_stretches, say_if_changed, write_pieces
 from tpufit.packing.sample_check import warn_of_lost_signal
 from tpufit.packing.stretches import Packer, are_table_texts, cut
 from tpufit.packing.word_cache import forget_words
 from tpufit.packing.workers import map_in_order, workers_for
 from tpufit.storage.bucket_path import BucketPath
-from tpufit.store.pieces import Assembly, has_pieces
+from tpufit.store.pieces import Assembly, unfinished_packs
 from tpufit.store.writer import SHARD_BYTES, DatasetWriter
 
 _TASK_BYTES = 2 << 20
@@ -46,18 +45,32 @@ class Writing(NamedTuple):
     bucket: BucketPath | None = None
 
 
+class _Begun(NamedTuple):
+    key: str
+    source_bytes: int
+    has_pieces: bool
+
+
 def write_plan(
     plan: PackPlan, out: Path, store: str | None, report: PackReport, how: Writing
 ) -> Dataset:
     store = _choose_store(plan, store)
+    key, source_bytes = _identify(plan, store)
+    unfinished = unfinished_packs(out, how.bucket)
+    # A pack that had to widen its dtype says so in its key, or each retry would undo its work.
+    own = max((each for each in unfinished if each.startswith(key)), default=key)
+    say_if_changed(unfinished, own)
+    if own != key:
+        plan.spec["dtype"] = own.removeprefix(f"{key}-")
     try:
         while True:
             try:
-                dataset = _write(plan, out, store, report, how)
+                begun = _Begun(own, source_bytes, unfinished.get(own, False))
+                dataset = _write(plan, out, store, report, how, begun)
                 break
             except DtypeTooNarrow as error:
                 say(f"{error.message} Starting again with {error.needed}.")
-                plan.spec["dtype"] = error.needed
+                plan.spec["dtype"], own = error.needed, f"{key}-{error.needed}"
         sources = {part.name: part.examples for part in plan.parts}
         report.notes += warn_of_lost_signal(dataset, sources, plan.encoding, out)
         return dataset
@@ -79,9 +92,11 @@ def _choose_store(plan: PackPlan, store: str | None) -> str:
     return store or ("original" if can_keep else "pixels")
 
 
-def _write(plan: PackPlan, out: Path, store: str, report: PackReport, how: Writing) -> Dataset:
+def _write(
+    plan: PackPlan, out: Path, store: str, report: PackReport, how: Writing, begun: _Begun
+) -> Dataset:
     total = sum(len(part.examples) for part in plan.parts)
-    key, source_bytes = _identify(plan, store)
+    key, source_bytes, has_pieces = begun
     tasks = cut(plan, _examples_a_task(plan, source_bytes // total))
     packer = Packer(with_encoding(plan.spec, plan.encoding), store, how.skip_bad, str(out), total)
     first = plan.parts[0].examples[0].raw
@@ -91,18 +106,29 @@ def _write(plan: PackPlan, out: Path, store: str, report: PackReport, how: Writi
         holds_the_gil(first) or (is_files and workers > _MOST_USEFUL_THREADS)
     )
     ragged = plan.spec.get("size", ()) is None and not isinstance(first, ArrayRow)
-    if how.executor is not None or has_pieces(out, how.bucket, key):
-        run = functools.partial(run_unordered, how.executor)
-        if how.executor is None:  # Each worker also holds a shard.
-            run = functools.partial(_run_here, min(workers, workers_for(SHARD_BYTES)), processes)
-        groups = group_stretches(
-            tasks, source_bytes // total, _stored_bytes(plan) or source_bytes // total
-        )
+    if how.executor is not None or has_pieces:
+        # Each worker also holds a shard.
+        crew = Workers(how.executor, min(workers, workers_for(SHARD_BYTES)), processes)
+        read_bytes = source_bytes // total
+        shares = [
+            Share(g[0].split, functools.partial(packer.fill, g), sum(len(s.examples) for s in g))
+            for g in group_stretches(tasks, read_bytes, _stored_bytes(plan) or read_bytes)
+        ]
         with Assembly(out, how.bucket, key, how.overwrite) as assembly:
-            write_pieces(plan, packer, groups, assembly, run, report, ragged=ragged)
+            with Progress("Packing", total, "examples") as progress:
+                skipped = write_pieces(
+                    shares,
+                    assembly,
+                    crew,
+                    progress,
+                    ragged=ragged,
+                    skip_bad=how.skip_bad,
+                    refusal=packer.refusal,
+                )
+            assembly.finish(skipped, plan.spec, plan.classes, report.to_json(skipped))
         return Dataset(str(how.bucket or out))
     with DatasetWriter(
-        out, key=key, expected=total, overwrite=how.overwrite, ragged=ragged
+        out, key=key, expected=total, overwrite=how.overwrite, ragged=ragged, digests=True
     ) as writer:
         if writer.skipped and not how.skip_bad:
             raise packer.refusal(TpufitError(BAD_FILE, writer.skipped[0].reason))
@@ -123,13 +149,6 @@ def _write(plan: PackPlan, out: Path, store: str, report: PackReport, how: Writi
             features=plan.spec, classes=plan.classes, report=report.to_json(writer.skipped)
         )
         return Dataset(out)
-
-
-def _run_here(
-    workers: int, processes: bool, work: Callable[[bytes], Any], tasks: Iterable[bytes]
-) -> Generator[tuple[int, Any], None, None]:
-    with contextlib.closing(map_in_order(work, tasks, workers, processes)) as results:
-        yield from enumerate(results)
 
 
 def _identify(plan: PackPlan, store: str) -> tuple[str, int]:

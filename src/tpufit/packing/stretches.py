@@ -69,6 +69,10 @@ class Packer(NamedTuple):
             else:
                 raise self.refusal(result.error) from result.error
 
+    def fill(self, stretches: Sequence[Stretch], sink: RowSink) -> None:
+        for stretch in stretches:
+            self.write(stretch, self.extract(stretch.raws), sink)
+
     def refusal(self, error: TpufitError) -> TpufitError:
         fix = f"Nothing was written to {self.out}. {error.fix}".strip()
         if self.total > 1:

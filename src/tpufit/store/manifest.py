@@ -102,6 +102,7 @@ def _check_part(part: Manifest) -> None:
         _require(_is_count(shard["rows"], 1) and _is_count(shard["bytes"], 1), "a shard's size")
         blocks = -(-shard["bytes"] // part["block_bytes"])
         _require(_are_strings(shard["xxh3"]) and len(shard["xxh3"]) == blocks, "the checksums")
+        _require(re.fullmatch("[0-9a-f]+", shard.get("digest", "0")), "a shard's digest")
         _require(shard["columns"].keys() == part["columns"].keys(), "a shard's columns")
         _require((shard["ids"] is None) == (part["shards"][0]["ids"] is None), "the ids")
         if shard["ids"] is not None:

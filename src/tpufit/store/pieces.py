@@ -18,13 +18,21 @@ from tpufit.features.spec import FeatureSpec
 from tpufit.files import explaining_os_errors, write_json
 from tpufit.storage import transfers
 from tpufit.storage.bucket_path import BucketPath
-from tpufit.store.manifest import MANIFEST_FILE, Manifest, Skipped, digest
+from tpufit.store.manifest import MANIFEST_FILE, Manifest, Skipped, digest, read_sealed
 from tpufit.store.shard_writing import BLOCK_BYTES, PartWriter
 from tpufit.store.shards import ShardFile, file_opener
-from tpufit.store.writer import REPORT_FILE, SHARD_BYTES, Staging, manifest_of, staging_folders
+from tpufit.store.writer import (
+    JOURNAL,
+    PIECES,
+    REPORT_FILE,
+    SHARD_BYTES,
+    Staging,
+    as_chunk,
+    manifest_of,
+    staging_folders,
+)
 
-_PIECES = "pieces"
-_RECEIPT_VERSION = 1
+_RECEIPT_VERSION = 2
 _IF_FULL = "Free some space and run the same command again. The finished shards are kept."
 
 
@@ -34,6 +42,9 @@ class PieceWriter:
     def __init__(self, part: PartWriter) -> None:
         self.part = part
         self.skipped: list[Skipped] = []
+
+    def add(self, example: Mapping[str, Any], id: str | None) -> None:
+        self.add_rows(as_chunk(example), None if id is None else [id])
 
     def add_rows(self, chunk: Mapping[str, Any], ids: Sequence[str] | None) -> None:
         for _ in self.part.add(chunk, ids):
@@ -141,7 +152,9 @@ class Piece(NamedTuple):
             tempfile.TemporaryDirectory(prefix=".tpufit-", dir=self.place.scratch()) as name,
         ):
             scratch = Path(name)
-            part = PartWriter(self.split, scratch, self.ragged, SHARD_BYTES, number=self.number)
+            part = PartWriter(
+                self.split, scratch, self.ragged, SHARD_BYTES, self.number, digests=True
+            )
             yield (writer := PieceWriter(part)), receipt
             part.end_shard()
             files = dict.fromkeys(shard["file"] for shard in part.shards)
@@ -155,11 +168,16 @@ class Piece(NamedTuple):
         return f"{self.number:05d}.json"
 
 
-def has_pieces(out: Path, bucket: BucketPath | None, key: str) -> bool:
-    """Whether a pack in pieces was cut short, with the source and options that `key` names."""
+def unfinished_packs(out: Path, bucket: BucketPath | None) -> dict[str, bool]:
+    """The key of each pack into `out` that was cut short, and whether it was one in pieces."""
+    keys, receipts = {}, []
+    for folder in staging_folders(out):
+        with contextlib.suppress(TpufitError):
+            keys[read_sealed(folder / JOURNAL)["key"]] = False
+        receipts += (folder / PIECES).glob("*/*.json")
     if bucket:
-        return _in_bucket(bucket, key).finished() > 0
-    return any(SharedFolder(f / _PIECES / key).finished() for f in staging_folders(out))
+        receipts = [*map(Path, (bucket / transfers.RECEIPTS).objects())]
+    return keys | {receipt.parent.name: True for receipt in receipts}
 
 
 class Assembly:
@@ -167,14 +185,18 @@ class Assembly:
 
     Args:
         bucket: Where the dataset goes, if `out` is only the local folder for its small files.
+
+    Attributes:
+        receipts: Each piece with its receipt, in order, for `finish` to join.
     """
 
     def __init__(self, out: Path, bucket: BucketPath | None, key: str, overwrite: bool) -> None:
-        self._out, self._is_finished = out, False
+        self._out, self._key, self._is_finished = out, key, False
+        self.receipts: Sequence[tuple[Piece, Manifest]] = ()
         self.place: Place
         with explaining_os_errors(out):
             self._staging = Staging(out, overwrite)
-            pieces = self._staging.folder / _PIECES
+            pieces = self._staging.folder / PIECES
             self.place = _in_bucket(bucket, key) if bucket else SharedFolder(pieces / key)
 
     def __enter__(self) -> "Assembly":
@@ -191,24 +213,24 @@ class Assembly:
 
     def __exit__(self, *exception: object) -> None:
         has_work = isinstance(self.place, SharedFolder) and self.place.finished() > 0
-        self._staging.close(keep=not self._is_finished and (has_work or self.has_journal))
+        has_journal = self._staging.journal.exists()
+        self._staging.close(keep=not self._is_finished and (has_work or has_journal))
 
     @property
     def has_journal(self) -> bool:
         """Whether one machine had begun this dataset, whose shards end elsewhere than pieces do."""
-        return self._staging.journal.exists()
+        return unfinished_packs(self._out, None).get(self._key) is False
 
     def finish(
         self,
-        receipts: Sequence[tuple[Piece, Manifest]],
         skipped: list[Skipped],
-        features: FeatureSpec,
+        features: FeatureSpec | None,
         classes: Sequence[str] | None,
         report: Mapping[str, Any],
     ) -> None:
         parts: dict[str, PartWriter] = {}
         with explaining_os_errors(self._out, if_full=_IF_FULL):
-            for piece, receipt in receipts:
+            for piece, receipt in self.receipts:
                 if piece.split not in parts:
                     folder = self._staging.content / piece.split
                     parts[piece.split] = PartWriter(piece.split, folder, piece.ragged, SHARD_BYTES)

@@ -17,6 +17,7 @@ from tpufit.errors import TpufitError
 from tpufit.store.encoded_images import EncodedImage
 from tpufit.store.encodings import Encoding, ValueRange
 from tpufit.store.manifest import DTYPES, MOST_AXES, Manifest, digest
+from tpufit.store.row_digests import RowDigest
 from tpufit.store.shards import ShardFile, file_opener
 from tpufit.store.stored_columns import ShardColumn, read_ids
 
@@ -38,19 +39,26 @@ class PartWriter:
 
     Args:
         number: For the names of all its shards, which otherwise count from 0.
+        digests: Whether each shard gets a digest of its rows, which costs a call for each row.
     """
 
     def __init__(
-        self, name: str, folder: Path, ragged: bool, shard_bytes: int, number: int | None = None
+        self,
+        name: str,
+        folder: Path,
+        ragged: bool,
+        shard_bytes: int,
+        number: int | None = None,
+        digests: bool = False,
     ) -> None:
         self.name, self._folder, self._number = name, folder, number
-        self._ragged, self._shard_bytes = ragged, shard_bytes
+        self._ragged, self._shard_bytes, self._digests = ragged, shard_bytes, digests
         self.rows = 0
         self.shards: list[Manifest] = []
         self._columns: dict[str, Column] = {}
         self._images: set[str] = set()
         self._has_ids = False
-        self._builder = _ShardBuilder()
+        self._builder = _ShardBuilder(digests)
         self._saved_unfinished: Manifest | None = None
         folder.mkdir(exist_ok=True)
 
@@ -134,7 +142,7 @@ class PartWriter:
     def end_shard(self) -> None:
         if self._builder.rows:
             self.shards.append(self._write_shard())
-        self._builder = _ShardBuilder()
+        self._builder = _ShardBuilder(self._digests)
 
     def _write_shard(self) -> Manifest:
         number = len(self.shards) if self._number is None else self._number
@@ -188,8 +196,9 @@ class PartWriter:
 class _ShardBuilder:
     """The rows of the shard that is being filled. They take about `bytes` of memory."""
 
-    def __init__(self) -> None:
+    def __init__(self, has_digest: bool) -> None:
         self.rows = self.bytes = 0
+        self._digest = RowDigest() if has_digest else None
         self._columns: dict[str, Any] = {}
         self._ids = _Strings()
         self._has_ids = False
@@ -209,7 +218,9 @@ class _ShardBuilder:
         for name, column in self._columns.items():
             column.add(chunk[name], ranges[name])
         self._has_ids = ids is not None
-        self._ids.extend([name.encode(errors="backslashreplace") for name in ids or ()])
+        self._ids.extend(names := [name.encode(errors="backslashreplace") for name in ids or ()])
+        if self._digest:
+            self._digest.add(chunk, names if self._has_ids else None)
         self.rows += len(next(iter(chunk.values())))
 
     def write(self, folder: Path, number: int) -> Manifest:
@@ -242,7 +253,7 @@ class _ShardBuilder:
             "columns": layouts,
             "ids": ids,
             "xxh3": blocks,
-        }
+        } | ({"digest": self._digest.hex()} if self._digest else {})
 
 
 class _Run(NamedTuple):

@@ -32,9 +32,10 @@ from tpufit.store.shard_writing import PartWriter
 
 SHARD_BYTES = 256 << 20
 REPORT_FILE = "pack-report.json"
+# In the hidden folder where work collects.
+JOURNAL, PIECES = Path("content", "journal.json"), "pieces"
 
 _INSIDE_NAME = ".packing"
-_JOURNAL_FILE = "journal.json"
 _LEAST_SECONDS_BETWEEN_SAVES = 1.0
 _SHARE_OF_TIME_FOR_SAVES = 0.05
 # Files differ in size, so it takes some of them to foresee the total.
@@ -56,6 +57,7 @@ class DatasetWriter:
             continued, and gives the same bytes as if it had not been.
         expected: About how many examples will come, by which the disk space is checked early.
         ragged: Whether the arrays of a column may differ in shape. Encoded images always may.
+        digests: Whether the fingerprint is of the rows, and so equal to that of a pack in pieces.
 
     Attributes:
         cursor: What was given to the last `checkpoint` that survived, or None on a fresh start.
@@ -69,10 +71,11 @@ class DatasetWriter:
         expected: int | None = None,
         overwrite: bool = False,
         ragged: bool = False,
+        digests: bool = False,
         shard_bytes: int = SHARD_BYTES,
     ) -> None:
         self._out, self._key, self._expected = Path(out), key, expected
-        self._ragged, self._shard_bytes = ragged, shard_bytes
+        self._ragged, self._shard_bytes, self._digests = ragged, shard_bytes, digests
         self.cursor: Any = None
         self.skipped: list[Skipped] = []
         self._parts: dict[str, PartWriter] = {}
@@ -100,11 +103,7 @@ class DatasetWriter:
 
     def add(self, example: Mapping[str, Any], id: str | None = None) -> None:
         """Store one example: an array, a number or an `EncodedImage` for each column."""
-        chunk = {
-            name: [value] if isinstance(value, EncodedImage) else np.asarray(value)[None]
-            for name, value in example.items()
-        }
-        self.add_rows(chunk, None if id is None else [id])
+        self.add_rows(as_chunk(example), None if id is None else [id])
 
     def add_rows(self, chunk: Mapping[str, Any], ids: Sequence[str] | None = None) -> None:
         """Store a copy of some rows of each column: an array or a list of `EncodedImage`."""
@@ -163,7 +162,9 @@ class DatasetWriter:
 
     def _start_part(self, name: str) -> PartWriter:
         folder = self._staging.content / name
-        self._parts[name] = PartWriter(name, folder, self._ragged, self._shard_bytes)
+        self._parts[name] = PartWriter(
+            name, folder, self._ragged, self._shard_bytes, digests=self._digests
+        )
         return self._parts[name]
 
     def _resume_or_start(self) -> None:
@@ -179,6 +180,7 @@ class DatasetWriter:
             self._parts.clear()
         if not self._parts:
             self._start_part("")
+        shutil.rmtree(self._staging.folder / PIECES, ignore_errors=True)
         self._drop_unlisted_files()
 
     def _drop_unlisted_files(self) -> None:
@@ -214,6 +216,13 @@ class DatasetWriter:
 
     def _disk_errors(self) -> contextlib.AbstractContextManager[None]:
         return explaining_os_errors(self._out, if_full=self._if_full)
+
+
+def as_chunk(example: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: [value] if isinstance(value, EncodedImage) else np.asarray(value)[None]
+        for name, value in example.items()
+    }
 
 
 def manifest_of(
@@ -270,8 +279,8 @@ class Staging:
         check_target(out, overwrite)
         beside, inside = staging_folders(out)
         self.folder = inside if is_staged_inside(self._out) else beside
-        self.content = self.folder / "content"
-        self.journal = self.content / _JOURNAL_FILE
+        self.journal = self.folder / JOURNAL
+        self.content = self.journal.parent
         self.content.mkdir(parents=True, exist_ok=True)
         self._lock = filelock.FileLock(self.folder / "lock", thread_local=False)
         try:

@@ -36,7 +36,7 @@ from tpufit.training.checkpoints import Checkpoints, Cursor
 from tpufit.training.evaluation import MetricReset
 from tpufit.training.frozen import FrozenWeights, require_same_base
 from tpufit.training.hosts import explaining_lost_peers, from_every_host, is_first_host
-from tpufit.training.identity import identify, require_same, warn_of_edits
+from tpufit.training.identity import as_stored, identify, require_same, warn_of_edits
 from tpufit.training.interruptions import SaveSchedule, StopRequest
 from tpufit.training.loop import Loop
 from tpufit.training.meter import Meter
@@ -189,9 +189,9 @@ def _open_run(
         say(f"Warning: with no validation data, {option('metric')} has no epoch to choose.")
     for folder, record in records.items():
         require_same_base(folder, record, model)
-        require_same(
-            folder, record.identity, identity, job.recipe_version if job is not asked else None
-        )
+        version = job.recipe_version if job is not asked else None
+        current = as_stored(identity, record.identity, program)
+        require_same(folder, record.identity, current, version)
     if continued is not None:
         warn_of_edits(origin, program.model)
     if options.on_built:

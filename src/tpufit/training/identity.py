@@ -13,6 +13,7 @@ from tpufit.models.interface import Model, is_of_base
 from tpufit.models.stored import edited_parts
 from tpufit.program.program import Program
 from tpufit.storage import mirrors
+from tpufit.store.row_digests import known_by_files
 
 _MOST_DIFFERENCES_NAMED = 5
 
@@ -38,6 +39,17 @@ def identify(program: Program) -> dict[str, Any]:
     settings = {name.replace("_", " "): getattr(workload, name) for name in names}
     identity |= {n: v for n, v in (settings | {"augment": workload.preset}).items() if v}
     return dict(json.loads(json.dumps(identity)))
+
+
+def as_stored(identity: dict[str, Any], stored: dict[str, Any], program: Program) -> dict[str, Any]:
+    """`identity` for a run whose dataset had no digests, and has since been packed again."""
+    sources = {"data": program.workload.data, "validation data": program.workload.validation}
+    with known_by_files():
+        return identity | {
+            name: stored[name]
+            for name, source in sources.items()
+            if source and identity[name] != stored.get(name) == _describe_source(source)
+        }
 
 
 def require_same(

@@ -181,6 +181,15 @@ class _Seen:
         self.kinds[kind] += 1
         self.sizes[size] += 1
 
+    def join(self, later: "_Seen") -> None:
+        self.kinds.update(later.kinds)
+        self.sizes.update(later.sizes)
+        self.in_split.update(later.in_split)
+        if len(self.names) <= MOST_CLASSES:
+            self.names |= later.names
+        self.tensor_dtype = self.tensor_dtype or later.tensor_dtype
+        self.lowest, self.highest = min(self.lowest, later.lowest), max(self.highest, later.highest)
+
     def _look_into(self, content: bytes) -> tuple[str, tuple[int, ...]]:
         is_bmp = content[:2] == b"BM" and int.from_bytes(content[2:6], "little") == len(content)
         if content.startswith(_IMAGE_STARTS) or content[8:12] == b"WEBP" or is_bmp:

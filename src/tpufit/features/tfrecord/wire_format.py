@@ -60,21 +60,27 @@ def place(path: Path, number: int) -> str:
 
 
 def read_records(
-    path: Path, on_bad: OnBad = refuse, expected: int | None = None
+    path: Path,
+    on_bad: OnBad = refuse,
+    expected: int | None = None,
+    number: int = 0,
+    offset: int = 0,
+    stop: int | None = None,
 ) -> Iterator[tuple[int, bytes]]:
     """The intact records with their numbers. If `on_bad` returns, reading goes on where it can.
 
     A file cut off between two records looks whole, unless the `expected` count is known.
+    Reading starts with the record `number`, at the byte `offset`, and ends before `stop`.
     """
     try:
         check_gzip_start(path)
     except TpufitError as error:
         on_bad(error)
         return
-    number = 0
     try:
         with _opened(path) as file:
-            while header := file.read(HEADER.size):
+            file.seek(offset)
+            while number != stop and (header := file.read(HEADER.size)):
                 content, footer = _read_body(file, header)
                 if footer == checksum(content):
                     yield number, content
@@ -85,8 +91,19 @@ def read_records(
         reason = str(getattr(error, "strerror", None) or error).rstrip(".")
         on_bad(bad_file(place(path, number), f"{reason}, so nothing from here on can be read"))
         return
-    if expected not in (None, number):
+    if stop is None and expected not in (None, number):
         on_bad(bad_file(path, f"it has {number:,} records, but {expected:,} were written"))
+
+
+def record_starts(path: Path) -> Iterator[tuple[int, int]]:
+    """The offset and the size of each record of a plain file, as far as its headers are sound."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        offset = 0
+        while _is_header(header := file.read(HEADER.size)):
+            if (length := HEADER.unpack(header)[0]) > MOST_RECORD_BYTES:
+                return
+            yield offset, (size := HEADER.size + length + FOOTER.size)
+            offset = file.seek(offset + size)
 
 
 def starts_with_a_record(path: Path) -> bool:

@@ -4,92 +4,66 @@ import dataclasses
 import functools
 import glob
 import itertools
+import math
 import re
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from tpufit.console import Progress
 from tpufit.data.dataset import Dataset
 from tpufit.errors import TpufitError, option
 from tpufit.features.bad_files import BAD_FILE, unless_bad
-from tpufit.features.images import decode_image
 from tpufit.features.listing import KNOWN_SUFFIXES, NAMED_AS_SHARD, NAMED_AS_TFRECORD, list_files
 from tpufit.features.tfrecord.layout import (
     DESCRIPTION_FILE,
     Field,
     Layout,
-    RecordSurvey,
-    as_id,
     infer_layout,
 )
 from tpufit.features.tfrecord.wire_format import (
-    OnBad,
-    Record,
     parse_example,
-    place,
-    read_records,
-    refuse,
     starts_with_a_record,
 )
 from tpufit.files import PathLike
 from tpufit.hardware.detection import usable_cores
 from tpufit.outputs import is_manifest
+from tpufit.packing.cluster import Workers
 from tpufit.packing.copies import one_copy
 from tpufit.packing.image_survey import with_shared_window
 from tpufit.packing.parts import PackReport, say_skipped
+from tpufit.packing.piece_writing import Share, say_if_changed, write_pieces
 from tpufit.packing.preview import describe_plan, show_example, spread
 from tpufit.packing.sample_check import warn_of_lost_signal
-from tpufit.packing.sense import Training, check_sense
+from tpufit.packing.sense import check_sense
 from tpufit.packing.tfrecord.description import Shard, read_description
-from tpufit.packing.workers import stored_file
-from tpufit.store.manifest import digest
-from tpufit.store.writer import DatasetWriter
+from tpufit.packing.tfrecord.spans import Decoder, Raw, Span, group_records
+from tpufit.packing.tfrecord.surveying import survey_records
+from tpufit.packing.workers import workers_for
+from tpufit.storage.bucket_path import BucketPath
+from tpufit.store.manifest import Skipped, digest
+from tpufit.store.pieces import Assembly, unfinished_packs
+from tpufit.store.writer import SHARD_BYTES, DatasetWriter
 
 _SPLIT_WORDS = {
     "": ("train", "training"),
     "validation": ("val", "valid", "validation", "eval", "dev"),
     "test": ("test", "testing"),
 }
-_ID_OR_LABEL = re.compile(r"(id|name|key)$|label|target|class|category|^y$", re.IGNORECASE)
-_LONGEST_ID = 1024
 _FOLDERS_DEEP = 3
 _RECORDS_AT_ONCE = 256
 _BYTES_AT_ONCE = 32 << 20
 
 
-class _Raw(NamedTuple):
-    where: str
-    content: bytes
+class _Plan(NamedTuple):
+    """`sizes` counts the records of each split, and `groups` has the spans of each piece."""
 
-
-class _Survey(RecordSurvey):
-    """Also keeps the training records' ids and labels, for the test of sense."""
-
-    def __init__(self, label: str | None) -> None:
-        super().__init__()
-        self._is_kept = functools.cache(lambda name: name == label or _ID_OR_LABEL.search(name))
-        self._values: defaultdict[str, list[str]] = defaultdict(list)
-
-    def add(self, record: Record, split: str) -> None:
-        super().add(record, split)
-        for name in () if split else filter(self._is_kept, record):
-            value = record[name]
-            if len(value) == 1 and (not isinstance(value, list) or len(value[0]) <= _LONGEST_ID):
-                self._values[name].append(as_id(value))
-
-    def training(self, layout: Layout) -> Training:
-        ids = self._values[layout.id_feature or ""] or [""] * self.records[""]
-        field = layout.splits[""].get("y")
-        if field is None or field.encoding == "tensor" or field.shape not in ((), (1,)):
-            return Training(ids, None, None, None, ())
-        names, y = np.unique(self._values[field.features[0]], return_inverse=True)
-        task = "classes" if layout.classes else "regression"
-        return Training(ids, y, task, names.tolist(), ())
+    layout: Layout
+    shards: list[Shard]
+    sizes: Counter[str]
+    groups: list[list[Span]]
 
 
 def pack_tfrecords(
@@ -101,25 +75,38 @@ def pack_tfrecords(
     skip_bad: bool = False,
     overwrite: bool = False,
     report: PackReport | None = None,
+    executor: Any = None,
+    bucket: BucketPath | None = None,
 ) -> Dataset:
     """Pack the files that `path` names. `label` is the name of the feature to predict."""
-    report = report or PackReport()
+    report, path, out = report or PackReport(), Path(path), Path(out)
     try:
-        layout, shards, sizes = _plan(Path(path), size, label, skip_bad, report)
-        stamps = [(str(s.path), s.path.stat().st_size, s.path.stat().st_mtime_ns) for s in shards]
-        key, total = digest([stamps, size, label, skip_bad]), sizes.total()
+        files = one_copy(path, find_tfrecords(path), size, report.notes)
+        layout, shards = _find(path, files, label)
+        key = digest([[_stamp(shard) for shard in shards], size, label, repr(layout)])
+        say_if_changed(unfinished := unfinished_packs(out, bucket), key)
+        workers = None
+        if executor is not None or unfinished.get(key):
+            workers = Workers(executor, workers_for(SHARD_BYTES))
+        plan = _plan(layout, shards, size, label, skip_bad, report, workers)
+        layout, total = plan.layout, plan.sizes.total()
+        decoder = Decoder(layout, size, skip_bad)
         fields = [field for split in layout.splits.values() for field in split.values()]
         ragged = any(-1 in field.shape and field.encoding != "image" for field in fields)
-        with DatasetWriter(
-            out, key=key, expected=total, overwrite=overwrite, ragged=ragged
-        ) as writer:
-            _copy(layout, shards, size, skip_bad, writer, total)
-            say_skipped(writer.skipped)
-            writer.finish(
-                features=layout.spec, classes=layout.classes, report=report.to_json(writer.skipped)
-            )
-        dataset = Dataset(out)
-        report.notes += warn_of_lost_signal(dataset)
+        if workers:
+            with Assembly(out, bucket, key, overwrite) as assembly:
+                skipped = _copy_pieces(decoder, plan, assembly, workers, ragged)
+                assembly.finish(skipped, layout.spec, layout.classes, report.to_json(skipped))
+        else:
+            with DatasetWriter(
+                out, key=key, expected=total, overwrite=overwrite, ragged=ragged, digests=True
+            ) as writer:
+                _copy(decoder, shards, writer, total)
+                summary = report.to_json(writer.skipped)
+                writer.finish(features=layout.spec, classes=layout.classes, report=summary)
+        dataset = Dataset(str(bucket) if workers and bucket else out)
+        say_skipped(dataset.skipped)
+        report.notes += warn_of_lost_signal(dataset, folder=out)
         return dataset
     except TpufitError as error:
         if error.code != BAD_FILE:
@@ -133,18 +120,16 @@ def preview_tfrecords(
     path: Path, report: PackReport, *, size: Sequence[int] | None, label: str | None
 ) -> dict[str, Any]:
     """The plan for the files that `path` names, with the first training records."""
-    layout, shards, sizes = _plan(path, size, label, True, report)
-    records = (raw for shard in shards if not shard.split for raw in _records_and_faults(shard))
+    found = _find(path, one_copy(path, find_tfrecords(path), size, report.notes), label)
+    layout, shards, sizes, _ = _plan(*found, size, label, True, report, None)
+    records = (raw for shard in shards if not shard.split for raw in Span(shard).read())
     sample = []
     for raw in itertools.islice(records, len(spread(sizes[""]))):
-        try:
-            if isinstance(raw, TpufitError):
-                raise raw
-            record = parse_example(raw.content, raw.where)
-            example = layout.example("", record, _image_reader(layout, size), raw.where)
-            sample.append(show_example(layout.id_of(record), raw.where, example, layout.classes))
-        except TpufitError as error:
-            sample.append(show_example(None, str(path), {}, None) | {"problem": error.message})
+        decoded = Decoder(layout, size).decode("", raw)
+        if isinstance(raw, Raw) and not isinstance(decoded, TpufitError):
+            sample.append(show_example(decoded[1], raw.where, decoded[0], layout.classes))
+        else:
+            sample.append(show_example(None, str(path), {}, None) | {"problem": decoded.message})
     return describe_plan(sizes, layout.spec, layout.classes, sample, report)
 
 
@@ -195,15 +180,27 @@ def _split_of(name: str) -> str:
     return ""
 
 
+def _stamp(shard: Shard) -> tuple[object, ...]:
+    status = shard.path.stat()
+    return str(shard.path.absolute()), shard.split, status.st_size, status.st_mtime_ns
+
+
 def _plan(
-    path: Path, size: Sequence[int] | None, label: str | None, skip_bad: bool, report: PackReport
-) -> tuple[Layout, list[Shard], Counter[str]]:
-    """The layout, the files and the number of records in each split, said and tested for sense."""
-    files = one_copy(path, find_tfrecords(path), size, report.notes)
-    layout, shards = _find(path, files, label)
+    layout: Layout | None,
+    shards: list[Shard],
+    size: Sequence[int] | None,
+    label: str | None,
+    skip_bad: bool,
+    report: PackReport,
+    workers: Workers | None,
+) -> _Plan:
+    """What the files hold, said and tested for sense."""
+    groups = [[Span(shard)] for shard in shards]
+    if workers:
+        groups = group_records(shards, 3 * math.prod(size) if size else 0, workers)
     survey, sizes = None, Counter[str]()
     if layout is None:
-        survey = _survey(shards, label, skip_bad, report)
+        survey = survey_records(groups, label, skip_bad, report, workers)
         layout, sizes = infer_layout(survey, label, size), survey.records
     else:
         for shard in shards:
@@ -214,7 +211,7 @@ def _plan(
         # Whoever wrote the records chose their label, so a doubt does not stop the pack.
         check_sense(survey.training(layout), report, may_stop=False)
     report.say_findings()
-    return layout, shards, sizes
+    return _Plan(layout, shards, sizes, groups)
 
 
 def _find(path: Path, files: list[Path], label: str | None) -> tuple[Layout | None, list[Shard]]:
@@ -244,31 +241,6 @@ def _find(path: Path, files: list[Path], label: str | None) -> tuple[Layout | No
     return layout, shards
 
 
-def _survey(
-    shards: Sequence[Shard], label: str | None, skip_bad: bool, report: PackReport
-) -> _Survey:
-    survey = _Survey(label)
-    # Skipped records are listed when they are met again.
-    errors: deque[TpufitError] = deque(maxlen=1)
-    on_bad: OnBad = errors.append if skip_bad else refuse
-    with Progress("Checking", None, "records") as progress:
-        for shard in shards:
-            for number, content in read_records(shard.path, on_bad):
-                try:
-                    survey.add(parse_example(content, place(shard.path, number)), shard.split)
-                except TpufitError as error:
-                    on_bad(error)
-                progress.advance()
-    if not survey.records[""]:
-        seen = errors[0].message if errors else f"{shards[0].path} is empty."
-        raise TpufitError(
-            "no-examples", f"There is no record to train on. {seen}", "Check the files."
-        )
-    if errors:
-        report.notes.append(f"Bad records need {option('skip_bad', True)}: {errors[0].message}")
-    return survey
-
-
 def _sized(layout: Layout, size: Sequence[int] | None) -> Layout:
     if size is None:
         return layout
@@ -284,9 +256,9 @@ def _sized(layout: Layout, size: Sequence[int] | None) -> Layout:
 def _scaled(layout: Layout, shards: Sequence[Shard], report: PackReport) -> Layout:
     def images() -> Iterator[bytes]:
         for shard in shards:
-            for raw in _records_and_faults(shard):
+            for raw in Span(shard).read():
                 with unless_bad():
-                    if isinstance(raw, _Raw):
+                    if isinstance(raw, Raw):
                         record = parse_example(raw.content, raw.where)
                         yield layout.example(shard.split, record, lambda x, _: x, raw.where)["x"]
 
@@ -317,80 +289,43 @@ def _describe(layout: Layout, shards: Sequence[Shard], total: int, report: PackR
         report.unused_columns["the records"] = list(layout.unused)
 
 
-def _copy(
-    layout: Layout,
-    shards: Sequence[Shard],
-    size: Sequence[int] | None,
-    skip_bad: bool,
-    writer: DatasetWriter,
-    total: int,
-) -> None:
+def _copy_pieces(
+    decoder: Decoder, plan: _Plan, assembly: Assembly, workers: Workers, ragged: bool
+) -> list[Skipped]:
+    shares = [Share(g[0].shard.split, functools.partial(decoder.fill, g)) for g in plan.groups]
+    with Progress("Packing", plan.sizes.total(), "records") as progress:
+        return write_pieces(
+            shares, assembly, workers, progress, ragged=ragged, skip_bad=decoder.skip_bad
+        )
+
+
+def _copy(decoder: Decoder, shards: Sequence[Shard], writer: DatasetWriter, total: int) -> None:
+    if writer.skipped and not decoder.skip_bad:
+        raise TpufitError(BAD_FILE, writer.skipped[0].reason)
     first_shard, done = writer.cursor or (0, 0)
-    has_images = any(field.encoding == "image" for field in layout.splits[""].values())
-    read_image = _image_reader(layout, size)
+    has_images = any(field.encoding == "image" for field in decoder.layout.splits[""].values())
     with (
         ThreadPoolExecutor(usable_cores(), thread_name_prefix="tpufit-pack") as pool,
         Progress("Packing", total, "records", len(writer)) as progress,
     ):
         for index, shard in itertools.islice(enumerate(shards), first_shard, None):
-
-            def decode(raw: _Raw | TpufitError, split: str = shard.split) -> Any:
-                if isinstance(raw, TpufitError):
-                    return raw
-                try:
-                    record = parse_example(raw.content, raw.where)
-                    return layout.example(split, record, read_image, raw.where), layout.id_of(
-                        record
-                    )
-                except TpufitError as error:
-                    return error
-
+            decode = functools.partial(decoder.decode, shard.split)
             writer.begin_split(shard.split)
-            for group in _in_groups(itertools.islice(_records_and_faults(shard), done, None)):
+            for group in _in_groups(itertools.islice(Span(shard).read(), done, None)):
                 # Only image decoders release the GIL.
-                for result in (pool.map if has_images else map)(decode, group):
-                    if not isinstance(result, TpufitError):
-                        writer.add(*result)
-                    elif skip_bad:
-                        writer.skip(result.message.partition(": ")[0], result.message)
-                    else:
-                        raise result
+                for decoded in (pool.map if has_images else map)(decode, group):
+                    decoder.write(decoded, writer)
                 done += len(group)
                 writer.checkpoint((index, done))
                 progress.advance(len(group))
             done = 0
 
 
-def _image_reader(layout: Layout, size: Sequence[int] | None) -> Callable[[bytes, str], Any]:
-    """Images stay the files that they are, unless they get a `size`."""
-
-    window = (layout.spec or {}).get("window")
-
-    def read(content: bytes, where: str) -> Any:
-        return (
-            decode_image(content, size, where, window)
-            if size
-            else stored_file(content, window, where)
-        )
-
-    return read
-
-
-def _records_and_faults(shard: Shard) -> Iterator[_Raw | TpufitError]:
-    """In the file's order, so that a count of them says where a stopped pack goes on."""
-    faults: list[TpufitError] = []
-    for number, content in read_records(shard.path, faults.append, shard.records):
-        yield from faults
-        faults.clear()
-        yield _Raw(place(shard.path, number), content)
-    yield from faults
-
-
-def _in_groups(records: Iterator[_Raw | TpufitError]) -> Iterator[list[_Raw | TpufitError]]:
+def _in_groups(records: Iterator[Raw | TpufitError]) -> Iterator[list[Raw | TpufitError]]:
     group, size = [], 0
     for record in records:
         group.append(record)
-        size += len(record.content) if isinstance(record, _Raw) else 0
+        size += len(record.content) if isinstance(record, Raw) else 0
         if len(group) == _RECORDS_AT_ONCE or size >= _BYTES_AT_ONCE:
             yield group
             group, size = [], 0
