@@ -57,6 +57,16 @@ def test_each_device_holds_its_share():
     assert program.read_state(state).trainable[2] is state.trainable[2]
 
 
+def test_whole_weights_are_read_where_jax_platforms_leaves_the_cpu_out(tmp_path, monkeypatch):
+    def only_the_accelerator(*arguments, backend=None):
+        if backend == "cpu":
+            raise RuntimeError("Unknown backend cpu. Available backends are ['tpu']")
+        return jax.devices()
+
+    monkeypatch.setattr(jax, "local_devices", only_the_accelerator)
+    assert fit(tmp_path, "fsdp", 1).model.get_weights()[2].shape == ODD
+
+
 def test_a_large_one_starts_in_its_shards_with_the_same_numbers():
     def wide():
         return classifier(keras.layers.Dense(515), width=513)

@@ -14,11 +14,12 @@ from support.programs import program_of
 from support.runs import last_checkpoint, snapshot_of
 
 import tpufit
+from tpufit.inference.held_tpu import exact_device
 from tpufit.models.stored import read_model
 from tpufit.program.plan import Plan
 from tpufit.runs.record import RunRecord
 from tpufit.training.best_epoch import KeepBestEpoch
-from tpufit.training.run_weights import exact_device, read_weights
+from tpufit.training.run_weights import read_weights
 
 WIDTH = 203
 

@@ -34,6 +34,7 @@ from tpufit.inference.bundle import (
     Bundle,
     language_checksums,
 )
+from tpufit.inference.held_tpu import exact_device
 from tpufit.job import Job
 from tpufit.models.building import tracing_portably
 from tpufit.models.interface import Network
@@ -49,7 +50,7 @@ from tpufit.storage.mirrors import mirrored
 from tpufit.storage.transfers import publishing
 from tpufit.training.hosts import from_every_host, is_first_host
 from tpufit.training.probe import read_probe
-from tpufit.training.run_weights import exact_device, read_weights
+from tpufit.training.run_weights import read_weights
 
 
 @collecting_seldom()

@@ -13,10 +13,10 @@ import numpy as np
 from tpufit.columns import Arrays, Column, flatten
 from tpufit.console import say
 from tpufit.errors import EXIT_NEGATIVE_VERDICT, TpufitError
+from tpufit.inference.held_tpu import exact_device
 from tpufit.inference.runtimes import first_line
 from tpufit.models.interface import Network, widened
 from tpufit.runtime.workarounds import for_one_call
-from tpufit.training.run_weights import exact_device
 
 _PLATFORMS = ("cpu", "cuda", "tpu")
 # Convolutions and pooling need a sequence to be as long as their windows.

@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 from tpufit.hardware.detection import tpu_chips
 
@@ -40,3 +41,14 @@ def tpu_optional() -> Iterator[None]:
         logger.removeFilter(is_true)
         if jax.config.values["jax_platforms"] == "":  # A script may have made its own choice.
             jax.config.update("jax_platforms", platforms)
+
+
+def exact_device() -> Any:
+    """The CPU computes in true float32, and has room for a model that was sharded."""
+    import jax
+
+    try:
+        with tpu_optional():
+            return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:  # JAX_PLATFORMS leaves it out.
+        return jax.local_devices()[0]

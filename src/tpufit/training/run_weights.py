@@ -7,20 +7,10 @@ import jax
 
 from tpufit.errors import TpufitError
 from tpufit.files import PathLike
-from tpufit.inference.held_tpu import tpu_optional
 from tpufit.models.stored import StoredModel
 from tpufit.runs.record import CHECKPOINTS_FOLDER, FINAL_FOLDER, RunRecord
 from tpufit.training.checkpoints import Checkpoints
 from tpufit.training.frozen import FrozenWeights
-
-
-def exact_device() -> Any:
-    """The CPU computes in true float32, and has room for a model that was sharded."""
-    try:
-        with tpu_optional():
-            return jax.local_devices(backend="cpu")[0]
-    except RuntimeError:  # JAX_PLATFORMS leaves it out.
-        return jax.local_devices()[0]
 
 
 def read_weights(

@@ -19,6 +19,7 @@ from tpufit.files import explaining_os_errors
 from tpufit.findings import some_of
 from tpufit.inference.bundle import BUNDLE_FILE, JAX_WEIGHTS_FILE, SAFETENSORS_FILE, Bundle
 from tpufit.inference.full_install import local_path
+from tpufit.inference.held_tpu import exact_device
 from tpufit.job import Job
 from tpufit.models.interface import Model, Part
 from tpufit.models.saved import saved_bundle, saved_run
@@ -32,7 +33,7 @@ from tpufit.runs.record import RUN_FILE, START_KEY, RunRecord
 from tpufit.storage import mirrors
 from tpufit.training.fold_jobs import ids_of
 from tpufit.training.run_directory import has_checkpoints
-from tpufit.training.run_weights import exact_device, read_weights
+from tpufit.training.run_weights import read_weights
 
 _SUFFIXES = (".pt", ".pth", ".bin", ".safetensors", ".ckpt", ".tar")
 _FOLDER_FILES = (SAFETENSORS_FILE, "pytorch_model.bin")

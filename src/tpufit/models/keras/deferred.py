@@ -21,6 +21,7 @@ import keras
 import numpy as np
 
 from tpufit.console import say
+from tpufit.inference.held_tpu import exact_device
 from tpufit.models.interface import padded_shape, put, to_host, with_padding, without_padding
 
 try:
@@ -144,7 +145,7 @@ def whole_value(variable: Any) -> Any:
 def _unpadded(shards: jax.Array, variable: Any) -> jax.Array:
     """On the host, since the devices could hold it only as a whole copy each."""
     whole = without_padding(to_host(shards), variable.shape)
-    with jax.default_device(jax.local_devices(backend="cpu")[0]):
+    with jax.default_device(exact_device()):
         return jnp.asarray(whole)
 
 

@@ -15,6 +15,7 @@ import numpy as np
 from tpufit.columns import ROLES, Column, to_keras, unflatten, with_roles
 from tpufit.errors import TpufitError
 from tpufit.findings import GATHERING_LAYERS
+from tpufit.inference.held_tpu import exact_device
 from tpufit.models.interface import (
     PARTNER,
     PARTNER_SHARE,
@@ -266,7 +267,7 @@ class KerasModel(KerasNetwork, Model):
         native = self.native
         vars(native)["get_weights"] = lambda: to_host([weight.value for weight in native.weights])
         try:
-            with jax.default_device(jax.local_devices(backend="cpu")[0]):
+            with jax.default_device(exact_device()):
                 yield
         finally:
             del vars(native)["get_weights"]
