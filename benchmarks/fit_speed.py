@@ -1,4 +1,4 @@
-"""Steps a second on simulated devices or a GPU: tpufit, stock `model.fit` and a bare jitted step.
+"""Steps a second on simulated devices or a GPU: tpufit, stock `model.fit` and bare JAX.
 
     python benchmarks/fit_speed.py [dense] [conv] [--devices 8] [--clock wall|cpu] [--rounds 25]
     JAX_PLATFORMS=cuda python benchmarks/fit_speed.py
@@ -37,7 +37,7 @@ machine = tpufit.setup(simulate=options.devices if is_on_cpu else None)
 import keras  # noqa: E402
 from keras import layers  # noqa: E402
 
-BATCH_SIZE, ROUNDS, QUEUED_STEPS = 128, options.rounds, 16
+BATCH_SIZE, ROUNDS, QUEUED_STEPS, SCANNED_STEPS = 128, options.rounds, 16, 32
 
 
 def compiled(*stack):
@@ -99,7 +99,7 @@ def stock_epoch(build, x, y):
     return epoch
 
 
-def bare_epoch(build, x, y):
+def bare_epoch(build, x, y, steps_a_call=1):
     """As many donated steps on one batch that is already on the devices."""
     model = build()
     model.train_on_batch(x[:BATCH_SIZE], y[:BATCH_SIZE])
@@ -113,12 +113,20 @@ def bare_epoch(build, x, y):
     )
     state = jax.device_put(tuple([v.numpy() for v in group] for group in groups), replicated)
     batch = jax.device_put((x[:BATCH_SIZE], y[:BATCH_SIZE]), by_row)
-    step = jax.jit(model.train_step, donate_argnums=0, out_shardings=replicated)
+
+    def scanned(state, batch):
+        def one(state, _):
+            return model.train_step(state, batch)[::-1]
+
+        return jax.lax.scan(one, state, length=steps_a_call)[::-1]
+
+    call = model.train_step if steps_a_call == 1 else scanned
+    step = jax.jit(call, donate_argnums=0, out_shardings=replicated)
 
     def epoch():
         nonlocal state
         queued = collections.deque()
-        for _ in range(len(x) // BATCH_SIZE):
+        for _ in range(len(x) // BATCH_SIZE // steps_a_call):
             logs, state = step(state, batch)
             queued.append(logs)
             if len(queued) > QUEUED_STEPS:
@@ -133,6 +141,8 @@ def compare(build, shape, steps):
     x = rng.normal(size=(steps * BATCH_SIZE, *shape)).astype("float32")
     y = rng.integers(10, size=len(x), dtype="int32")
     peers = {"stock fit": stock_epoch(build, x, y), "bare step": bare_epoch(build, x, y)}
+    if steps % SCANNED_STEPS == 0:
+        peers["bare scan"] = bare_epoch(build, x, y, SCANNED_STEPS)
     seconds = {name: [] for name in ("tpufit", *peers)}
 
     class TakeTurns(keras.callbacks.Callback):
@@ -161,7 +171,7 @@ def compare(build, shape, steps):
 
 
 if __name__ == "__main__":
-    steps = (160, 15) if is_on_cpu else (1600, 400)
+    steps = (160, 15) if is_on_cpu else (1600, 416)
     workloads = {"dense": (dense, (64,), steps[0]), "conv": (conv, (32, 32, 3), steps[1])}
     for name in options.workloads or workloads:
         compare(*workloads[name])
