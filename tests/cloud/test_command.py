@@ -175,6 +175,8 @@ def test_a_jobs_file(content):
         ("gs://private/packed pseudo", "A TPU cannot read pseudo"),
         ("gs://private/packed --init-from .", "on this machine"),
         ("gs://private/packed --weights .", "on this machine"),
+        ("gs://private/packed --backbone .", "on this machine"),
+        ("gs://private/packed --metric train.py:brier", "takes none of your files"),
     ],
 )
 def test_a_bad_line_is_named(line, said):

@@ -168,12 +168,19 @@ def _job(
     extra = [str(BucketPath.of(path)) for path in extra]
     for flag in options.keys() & _SET_BY_THE_FLEET:
         raise TpufitError("bad-argument", f"{flag} is not for jobs in the cloud.", "Leave it out.")
-    for flag in options.keys() & {"--weights", "--resume-from", "--init-from"}:
+    for flag in options.keys() & {"--backbone", "--weights", "--resume-from", "--init-from"}:
         if os.path.lexists(str(options[flag])):
             message = f"{flag} is {options[flag]}, on this machine, where a TPU cannot read it."
             fix = "A run must be in a bucket. Pretrained weights are downloaded by the TPU itself."
             raise TpufitError("bad-argument", message, fix)
     script, target = _locate(target)
+    if script is None and ".py:" in (metric := options.get("--metric") or ""):
+        raise TpufitError(
+            "bad-argument",
+            f"--metric is {metric}, but a job on a dataset takes none of your files to the TPU.",
+            f"Write job = tpufit.recipes.recipe_for({target!r}, metric=...) in a script beside "
+            "that file, and pass the script as the target.",
+        )
     parts = [script.stem, "" if target == "job" else target] if script else [target.split("/")[-1]]
     parts += [path.rpartition("/")[2] for path in extra]
     parts += [f"{key}-{value}" for key, value in environment.items()]
