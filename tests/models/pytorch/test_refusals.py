@@ -257,6 +257,10 @@ def test_what_is_given_to_from_torch_is_checked(changes, said):
     assert said in str(refusal(with_sgd(net) | changes(net)))
 
 
+def test_metrics_may_be_none():
+    assert tpufit.from_torch(**with_sgd(nn.Linear(5, 3)) | {"metrics": None})._metrics == ()
+
+
 @pytest.mark.parametrize("model", [nn.Linear(5, 3), lambda: nn.Linear(5, 3)])
 def test_a_bare_module_is_shown_from_torch(tmp_path, model):
     with pytest.raises(tpufit.TpufitError, match=r"(?s)bare PyTorch module.*tpufit\.from_torch\("):

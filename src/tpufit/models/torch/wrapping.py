@@ -49,7 +49,7 @@ def from_torch(
     scheduler: Any = None,
     scheduler_interval: str = "step",
     clip_norm: float | None = None,
-    metrics: Sequence[Any] = (),
+    metrics: Sequence[Any] | None = (),
     monitor: str | None = None,
 ) -> TorchTraining:
     """Make a PyTorch module a model for `Job`. It is translated to JAX, and is not changed itself.
@@ -100,6 +100,7 @@ def from_torch(
     check_choice("scheduler_interval", scheduler_interval, ("step", "epoch"))
     if clip_norm is not None and not (isinstance(clip_norm, Real) and 0 < clip_norm < math.inf):
         raise _bad("clip_norm", clip_norm, "a positive number such as 1.0, or None")
+    metrics = () if metrics is None else metrics
     listed = tuple(metrics) if isinstance(metrics, list | tuple) else (metrics,)
     for metric in listed:
         is_stateful = hasattr(metric, "update") and hasattr(metric, "compute")
