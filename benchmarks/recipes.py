@@ -85,7 +85,7 @@ def questions(data, work):
         print(scores, file=sys.stderr)
         return scores["f1"] / 100
 
-    untrained = job.model(tpufit.BuildContext(input_spec=None, classes=None, pretrained=True))
+    untrained = job.model(tpufit.BuildContext(dataset.columns["x"], classes=None, pretrained=True))
     before = f1(untrained.predict_on_batch)
     return f1(tpufit.fit(job, work / "run").predict), before + 0.10
 
