@@ -8,6 +8,7 @@ that a NumPy upgrade cannot change what a resumed run sees.
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from math import floor, sqrt
 from numbers import Real
 from typing import Any
 
@@ -17,6 +18,7 @@ import numpy as np
 from tpufit.columns import Arrays, role_of
 from tpufit.data.layouts import MOST_CHANNELS
 from tpufit.data.library_transforms import adapted
+from tpufit.data.order import Draw
 from tpufit.data.source import Augment, StoredExample
 from tpufit.errors import TpufitError, bad_argument, check_choice, check_count
 from tpufit.store.encoded_images import Box
@@ -25,7 +27,9 @@ from tpufit.store.stored_columns import StoredImage
 # NTSC's YIQ: the first row is brightness, and a colour's hue is its angle in the other two.
 _TO_YIQ = np.array([[0.299, 0.587, 0.114], [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]])
 _FROM_YIQ = np.linalg.inv(_TO_YIQ)
-_CROP_ATTEMPTS = 10
+_CROP_ATTEMPTS = range(10)
+# `Box` without its constructor in Python, for the loop that every photo goes through.
+_box = functools.partial(tuple.__new__, Box)
 _ERASED_RATIOS = (0.3, 1 / 0.3)
 _AXES_FROM_THE_END = {"horizontal": 1, "vertical": 2, "depth": 3}
 _OPENCV_DTYPES = frozenset(map(np.dtype, ("uint8", "uint16", "int16", "float32", "float64")))
@@ -136,7 +140,7 @@ class RandomResizedCrop(_Augmentation):
             crop = tpufit.augment.RandomResizedCrop(224)
             top, left, height, width = crop.choose_box(480, 640, np.random.default_rng(0))
         """
-        return _random_box(height, width, self.scale, self.ratio, rng)
+        return random_box(height, width, self.scale, self.ratio, rng.random)
 
     def _cut(self, key: str, value: np.ndarray | StoredImage, box: Box, axes: int) -> np.ndarray:
         if isinstance(value, StoredImage):
@@ -218,13 +222,13 @@ class RandomFlip(_Augmentation):
         axes = len(self._extent(example, 3 if "depth" in self.directions else 2))
         result = {key: example[key] for key in self.keys}
         for direction in self.directions:
-            if self._is_mirrored(rng):
+            if self._is_mirrored(rng.random):
                 axis = axes - _AXES_FROM_THE_END[direction]
                 result = {key: _flip(array, axis, axes) for key, array in result.items()}
         return result
 
-    def _is_mirrored(self, rng: np.random.Generator) -> bool:
-        return rng.random() < 0.5
+    def _is_mirrored(self, draw: Draw) -> bool:
+        return draw() < 0.5
 
 
 class RandomRotation(_Augmentation):
@@ -246,7 +250,7 @@ class RandomRotation(_Augmentation):
         height, width = extent[-2:]
         turn = functools.partial(
             cv2.warpAffine,
-            M=np.array(turn_about_centre(height, width, self._choose_angle(rng))),
+            M=np.array(turn_about_centre(height, width, self._choose_angle(rng.random))),
             dsize=(width, height),
             borderMode=cv2.BORDER_REFLECT_101,
         )
@@ -258,8 +262,8 @@ class RandomRotation(_Augmentation):
             for key in self.keys
         }
 
-    def _choose_angle(self, rng: np.random.Generator) -> float:
-        return (2 * rng.random() - 1) * self.degrees
+    def _choose_angle(self, draw: Draw) -> float:
+        return (2 * draw() - 1) * self.degrees
 
 
 class RandomColor(_Augmentation):
@@ -294,7 +298,7 @@ class RandomColor(_Augmentation):
 
     def __call__(self, example: Arrays, rng: np.random.Generator) -> Arrays:
         axes = len(self._extent(example))
-        brightness, contrast, cos, sin = self._choose_amounts(rng)
+        brightness, contrast, cos, sin = self._choose_amounts(rng.random)
         tint = tints(cos, sin)
         result = {}
         for key in self.keys:
@@ -303,9 +307,8 @@ class RandomColor(_Augmentation):
             result[key] = _recolored(array, mix, brightness, contrast)
         return result
 
-    def _choose_amounts(self, rng: np.random.Generator) -> tuple[float, float, float, float]:
+    def _choose_amounts(self, draw: Draw) -> tuple[float, float, float, float]:
         """The factors of brightness and contrast, and the arguments of `tints`."""
-        draw = rng.random
         brightness = 1 + (2 * draw() - 1) * self.brightness
         contrast = 1 + (2 * draw() - 1) * self.contrast
         saturation = 1 + (2 * draw() - 1) * self.saturation
@@ -337,7 +340,7 @@ class RandomErasing(_Augmentation):
 
     def __call__(self, example: Arrays, rng: np.random.Generator) -> Arrays:
         extent = self._extent(example)
-        box = self._choose_box(extent[-2], extent[-1], rng)
+        box = self._choose_box(extent[-2], extent[-1], rng.random)
         if box is None:
             return {}
         result = {key: example[key].copy() for key in self.keys}
@@ -346,10 +349,10 @@ class RandomErasing(_Augmentation):
             array[(slice(None),) * (len(extent) - 2) + box.slices] = mean
         return result
 
-    def _choose_box(self, height: int, width: int, rng: np.random.Generator) -> Box | None:
-        if rng.random() >= self.chance:
+    def _choose_box(self, height: int, width: int, draw: Draw) -> Box | None:
+        if draw() >= self.chance:
             return None
-        return _random_box(height, width, self.scale, _ERASED_RATIOS, rng)
+        return random_box(height, width, self.scale, _ERASED_RATIOS, draw)
 
 
 def decoded(example: StoredExample) -> Arrays:
@@ -463,22 +466,18 @@ def tints(cos: float | np.ndarray, sin: float | np.ndarray) -> np.ndarray:
     return _FROM_YIQ @ turn @ _TO_YIQ
 
 
-def _random_box(
-    height: int,
-    width: int,
-    scale: tuple[float, float],
-    ratios: tuple[float, float],
-    rng: np.random.Generator,
+def random_box(
+    height: int, width: int, scale: tuple[float, float], ratios: tuple[float, float], draw: Draw
 ) -> Box:
-    (smallest, largest), (narrowest, widest), draw = scale, ratios, rng.random
-    for _ in range(_CROP_ATTEMPTS):
-        share, aspect, down, across = draw(), draw(), draw(), draw()
-        area = height * width * (smallest + share * (largest - smallest))
-        ratio = narrowest * (widest / narrowest) ** aspect
-        rows, columns = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
+    (smallest, largest), (narrowest, widest) = scale, ratios
+    for _ in _CROP_ATTEMPTS:
+        area = height * width * (smallest + draw() * (largest - smallest))
+        ratio = narrowest * (widest / narrowest) ** draw()
+        down, across = draw(), draw()
+        rows, columns = round(sqrt(area / ratio)), round(sqrt(area * ratio))
         if 0 < rows <= height and 0 < columns <= width:
-            top, left = int(down * (height - rows + 1)), int(across * (width - columns + 1))
-            return Box(top, left, rows, columns)
+            top, left = floor(down * (height - rows + 1)), floor(across * (width - columns + 1))
+            return _box((top, left, rows, columns))
     rows = max(1, min(height, round(width / narrowest)))
     columns = max(1, min(width, round(height * widest)))
     return Box((height - rows) // 2, (width - columns) // 2, rows, columns)

@@ -21,10 +21,10 @@ MOST_THREADS = 64
 # Starting a task holds the lock for about 0.5 ms, since its Python has left the caches. Its rows
 # share that, so a task lasts for the first of these times, or up to the second to get enough rows.
 _TASK_SECONDS, _MOST_TASK_SECONDS = 8e-3, 64e-3
-_ENOUGH_ROWS, _ENOUGH_BYTES = 64, 10 << 20
+_ENOUGH_ROWS, _ENOUGH_BYTES = 128, 20 << 20
 # A batch that is quicker than this, and smaller, is not worth handing to a thread.
 _HANDOVER_SECONDS, _LEAST_COPY = 5e-4, 256 << 10
-_LEAST_BATCHES_AHEAD, _BYTES_AHEAD, _BYTES_AHEAD_A_THREAD = 2, 256 << 20, 2 * _ENOUGH_BYTES
+_LEAST_BATCHES_AHEAD, _BYTES_AHEAD, _BYTES_AHEAD_A_THREAD = 2, 256 << 20, 30 << 20
 _MOST_BATCHES_AT_ONCE, _MOST_BYTES_AT_ONCE = 16, 5 << 20
 _SMALLEST_POOLED_BYTES = 1 << 16
 # A caller who kept many batches and lets go of them gets the memory back.

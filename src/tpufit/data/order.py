@@ -6,11 +6,19 @@ resume by this function, so it must never change; it uses no library's random nu
 reason.
 """
 
-from collections.abc import Iterable, Iterator
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 import numpy as np
 
 _GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)
+
+# Gives the next random number from 0 up to 1.
+Draw = Callable[[], float]
+_User = TypeVar("_User")
+
+_this_thread = threading.local()
 
 
 def permutation(examples: int, seed: int, pass_number: int) -> np.ndarray:
@@ -38,16 +46,25 @@ def example_rng(seed: int, position: int) -> np.random.Generator:
     return np.random.Generator(np.random.Philox(key=np.array([seed, position], np.uint64)))
 
 
-def example_rngs(
-    seed: int, positions: Iterable[int], spare: np.random.Generator | None = None
-) -> Iterator[np.random.Generator]:
-    """`example_rng` for each position, several times faster: one generator is set anew.
+def example_rngs(seed: int, positions: Iterable[int]) -> Iterator[np.random.Generator]:
+    """`example_rng` for each position, several times faster: one generator is set anew."""
+    rng = example_rng(seed, 0)
+    return _at_each(seed, positions, rng.bit_generator, rng)
 
-    Args:
-        spare: An earlier `example_rng` to use up, which saves making one.
-    """
-    rng, key, zeros = spare or example_rng(seed, 0), [seed, 0], [0] * 4
-    bits = rng.bit_generator
+
+def example_draws(seed: int, positions: Iterable[int]) -> Iterator[Draw]:
+    """`example_rng(...).random` for each position, in half the time. A thread has one at a time."""
+    if not hasattr(_this_thread, "bits"):
+        _this_thread.bits = np.random.Philox(0)
+        _this_thread.draw = np.random.RandomState(_this_thread.bits).rand
+    return _at_each(seed, positions, _this_thread.bits, _this_thread.draw)
+
+
+def _at_each(
+    seed: int, positions: Iterable[int], bits: np.random.BitGenerator, user: _User
+) -> Iterator[_User]:
+    """Yield the `user` of `bits`, with those set to the start of each position's numbers."""
+    key, zeros = [seed, 0], [0] * 4
     # NumPy reads lists three times as fast as the arrays in a state of its own making.
     state = {
         "bit_generator": "Philox",
@@ -60,7 +77,7 @@ def example_rngs(
     for position in positions:
         key[1] = position
         bits.state = state
-        yield rng
+        yield user
 
 
 def _mix(values: np.ndarray) -> np.ndarray:

@@ -18,6 +18,7 @@ _APP1, _START_OF_SCAN = 0xE1, 0xDA
 _ORIENTATION_TAG = 0x0112
 _SIDE, _SIDES = struct.Struct(">H"), struct.Struct(">HH")
 _SCRATCH_BYTES = 4 << 20
+_BYTE = np.dtype(np.uint8)
 
 _this_thread = threading.local()
 
@@ -45,7 +46,14 @@ class Box(NamedTuple):
 
     def cut(self, pixels: np.ndarray, shrink: int = 1) -> np.ndarray:
         """This part of an image that was decoded `shrink` times smaller."""
-        top, left, height, width = self if shrink == 1 else (size // shrink for size in self)
+        top, left, height, width = self
+        if shrink > 1:
+            top, left, height, width = (
+                top // shrink,
+                left // shrink,
+                height // shrink,
+                width // shrink,
+            )
         return pixels[top : top + height, left : left + width]
 
 
@@ -104,10 +112,11 @@ class UnreadImage(NamedTuple):
     def plan_crop(
         self, box: Box, at_least: tuple[int, int]
     ) -> tuple[np.ndarray, Callable[[], object]]:
-        (top, left, height, width), line = box, 3 * self.shape[1]
+        (read_into, start, shape), (top, left, height, width) = self, box
+        line = 3 * shape[1]
         lines = _scratch(height * line)
-        read = functools.partial(self.read_into, self.start + top * line, lines)
-        return lines.reshape(height, -1, 3)[:, left : left + width], read
+        pixels = np.ndarray((height, width, 3), _BYTE, lines, 3 * left, (line, 3, 1))
+        return pixels, functools.partial(read_into, start + top * line, lines)
 
 
 def plan_jpeg_crop(
