@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy.special import betaincinv
 
 from tpufit.columns import Column, describe_columns, with_roles
 from tpufit.console import say
@@ -48,6 +47,8 @@ class Mixer:
         self._blends_labels = model.predicts_numbers and all(map(_is_float, labels.values()))
 
     def draw(self, step: Any) -> Draw:
+        from scipy.special import betaincinv  # It is slow to import, and few jobs mix.
+
         key = jax.random.fold_in(jax.random.fold_in(jax.random.key(self._seed), _STREAM), step)
         coin, rank, *centre = jax.random.uniform(key, (4,))
         cuts = coin < 0.5 if self._mixup and self._cutmix else bool(self._cutmix)

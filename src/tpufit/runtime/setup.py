@@ -20,6 +20,7 @@ from tpufit.hardware.libtpu import Pair
 from tpufit.inference.held_tpu import tpu_optional
 from tpufit.runtime.cluster import join_hosts
 from tpufit.runtime.collector import collecting_seldom
+from tpufit.runtime.postponed_imports import UNUSED_BY_TRAINING, postponing
 
 _COMPILE_CACHE_BYTES = 2 << 30
 # The least that a file takes of a disk.
@@ -104,7 +105,9 @@ def setup(
         )
 
     import jax
-    import keras
+
+    with postponing(*UNUSED_BY_TRAINING):
+        import keras
 
     from tpufit.models.keras import portable_kernels
     from tpufit.runtime import cpu_kernels
