@@ -23,6 +23,7 @@ import numpy as np
 from tpufit.console import say
 from tpufit.inference.held_tpu import exact_device
 from tpufit.models.interface import padded_shape, put, to_host, with_padding, without_padding
+from tpufit.models.keras.drawing import drawn
 
 try:
     from keras.src.backend.common.symbolic_scope import in_symbolic_scope
@@ -111,9 +112,9 @@ def initial_value(variable: Any, sharding: Any) -> jax.Array:
     """
     source = source_of(variable)
     is_elementwise = isinstance(source, _ELEMENTWISE) and _is_repeatable(source)
-    if not (is_elementwise and is_large(variable) and _seeds_as_expected()):
-        return put(whole_value(variable), sharding)
-    return _generated(source, tuple(variable.shape), variable.dtype, sharding)
+    if is_elementwise and is_large(variable) and _seeds_as_expected():
+        return _generated(source, tuple(variable.shape), variable.dtype, sharding)
+    return put(whole_value(variable), sharding)
 
 
 def _forget_source(variable: Any) -> None:
@@ -139,6 +140,8 @@ def whole_value(variable: Any) -> Any:
         return _unpadded(source, variable) if isinstance(source, jax.Array) else source
     if fill := _FILLS.get(type(source)):
         return fill(variable.shape, jnp.dtype(variable._dtype))
+    if _is_repeatable(source):
+        return drawn(source, tuple(variable.shape), variable._dtype)
     return keras.ops.convert_to_tensor(source(variable.shape, dtype=variable._dtype))
 
 
@@ -180,7 +183,7 @@ def _seeds_as_expected() -> bool:
         ours = _generated(initializer, (2, 2), "float32", None)
     except (AttributeError, TypeError, ValueError):
         return False
-    return bool(np.allclose(ours, initializer((2, 2), "float32"), atol=1e-6))
+    return bool(np.allclose(ours, drawn(initializer, (2, 2), "float32"), atol=1e-6))
 
 
 def _defer(variable: Any, source: Any) -> None:

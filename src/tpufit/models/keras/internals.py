@@ -10,6 +10,7 @@ import keras
 from keras.src.backend.common import global_state
 from keras.src.backend.common.masking import get_keras_mask as get_keras_mask
 from keras.src.backend.common.masking import set_keras_mask as set_keras_mask
+from keras.src.initializers.random_initializers import compute_fans
 
 from tpufit.models.interface import widened
 
@@ -36,6 +37,12 @@ def layers_in_order(layer: keras.Layer) -> list[keras.Layer]:
 def own_weights(layer: keras.Layer) -> list[keras.Variable]:
     """Those of no layer inside it."""
     return [*layer._trainable_variables, *layer._non_trainable_variables]
+
+
+def fans(initializer: keras.initializers.VarianceScaling, shape: tuple[int, ...]) -> Any:
+    """The inputs and the outputs of a unit, as `initializer` counts them in `shape`."""
+    axes = {name: value for name, value in vars(initializer).items() if name.endswith("put_axes")}
+    return compute_fans(shape, **axes)
 
 
 def graph_steps(graph: keras.Function) -> list[Any]:
