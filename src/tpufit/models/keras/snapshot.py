@@ -7,8 +7,10 @@ holds for one minor version of Python and one version of Keras, and reading it r
 
 import collections
 import io
+import operator
 import pickle
 import sys
+import types
 from typing import Any
 
 import cloudpickle
@@ -94,10 +96,21 @@ def _attributes(part: Any) -> dict[str, Any]:
     return attributes
 
 
+def _is_stock_lambda(value: Any) -> bool:
+    """One of Keras's that is nothing but its code."""
+    return (
+        isinstance(value, types.FunctionType)
+        and value.__name__ == "<lambda>"
+        and value.__module__ == keras.Layer.__module__
+        and not (value.__closure__ or value.__defaults__ or value.__kwdefaults__)
+    )
+
+
 class _Pickler(cloudpickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self.unfilled: collections.deque[Any] = collections.deque()
+        self._lambdas: dict[types.CodeType, Any] = {}
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, _PARTS):
@@ -110,6 +123,10 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(value, jax.Array):
             is_reduced = value.dtype.name in REDUCED_PRECISIONS
             return jnp.asarray, (np.asarray(value, "float32" if is_reduced else None),)
+        is_stock = _is_stock_lambda(value)
+        if is_stock and (first := self._lambdas.setdefault(value.__code__, value)) is not value:
+            # Each layer has its own copies, and for each cloudpickle would search `sys.modules`.
+            return operator.getitem, ((first,), 0)
         if isinstance(value, DynamicBackend):
             # Every preprocessing layer has one, and it recurses for ever until it is constructed.
             return DynamicBackend, ()
