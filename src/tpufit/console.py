@@ -94,10 +94,10 @@ def format_rate(rate: float) -> str:
 
 
 @contextlib.contextmanager
-def announce(activity: str) -> Iterator[None]:
+def announce(activity: str, seconds_spent: float = 0) -> Iterator[None]:
     """Name a slow activity that has no measurable progress, then say how long it took."""
     say(f"{activity} ...")
-    started = time.monotonic()
+    started = time.monotonic() - seconds_spent
     with explaining_wait(activity, after=_SECONDS_BETWEEN_NOTICES):
         yield
     say(f"{activity} took {format_seconds(time.monotonic() - started)}")

@@ -341,6 +341,10 @@ class Model(Network):
         """By name, the plain Python attributes that a trace may take for constants."""
 
     @abc.abstractmethod
+    def copied_weights(self) -> list[bytes]:
+        """What layers have derived from their weights, and a trace takes for constants."""
+
+    @abc.abstractmethod
     def attach_history(self, history: dict[str, list[Any]]) -> None:
         """Show `history` where code that was written for the framework looks for it."""
 

@@ -5,6 +5,7 @@ import contextvars
 import functools
 import hashlib
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -62,6 +63,10 @@ def _compiled(lowered: Any) -> Any:
     return shared.executable(lowered) if shared else lowered.compile()
 
 
+def _key(batch: dict[str, Any], static: tuple[Any, ...]) -> tuple[Any, ...]:
+    return *[(name, batch[name].shape, batch[name].dtype) for name in sorted(batch)], *static
+
+
 class CompiledStep:
     """Calls `function(carried, batch, *static)`, compiling once for each shape of `batch`."""
 
@@ -70,23 +75,40 @@ class CompiledStep:
         self._function, self._options = function, options
         self.out_shardings = options.get("out_shardings")
         self.executables: dict[Any, Any] = {}
+        self._begun: dict[Any, Future[Any]] = {}
 
     def forget(self) -> None:
         """Trace again at the next call. JAX would find the old trace for the same function."""
         self.jitted = jax.jit(functools.partial(self._function), **self._options)
         self.executables.clear()
+        self._begun.clear()
 
     def __call__(self, carried: Any, batch: dict[str, Any], *static: Any) -> Any:
         return self.executable(carried, batch, *static)(carried, batch)
 
     def executable(self, carried: Any, batch: dict[str, Any], *static: Any) -> Any:
         """Compile ahead of the first call, for which the arguments' shapes are enough."""
-        key = (*[(name, batch[name].shape, batch[name].dtype) for name in sorted(batch)], *static)
+        key = _key(batch, static)
         if key not in self.executables:
             with self.compiling(batch), self.explaining(batch):
-                lower = collecting_seldom()(self.jitted.lower)
-                self.executables[key] = _compiled(lower(carried, batch, *static))
+                begun = self._begun.pop(key, None)
+                self.executables[key] = (
+                    begun.result() if begun else _compiled(self._lowered(carried, batch, *static))
+                )
         return self.executables[key]
+
+    def begin_compiling(self, carried: Any, batch: dict[str, Any], *static: Any) -> None:
+        """Trace now, and leave the compiler, which needs no interpreter lock, to another thread."""
+        key = _key(batch, static)
+        if key not in self.executables and key not in self._begun:
+            lowered = self._lowered(carried, batch, *static)
+            thread = ThreadPoolExecutor(1, "tpufit-compile")
+            self._begun[key] = thread.submit(contextvars.copy_context().run, _compiled, lowered)
+            thread.shutdown(wait=False)
+
+    @collecting_seldom()
+    def _lowered(self, *arguments: Any) -> Any:
+        return self.jitted.lower(*arguments)
 
     def compiling(self, batch: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
         shapes = ", ".join(f"{n}: {a.dtype}{list(a.shape)}" for n, a in batch.items())

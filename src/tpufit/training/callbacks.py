@@ -25,6 +25,14 @@ _TRAIN_BATCH_HOOKS = (
     "on_train_batch_begin",
     "on_train_batch_end",
 )
+_HOOKS_BEFORE_A_STEP = (
+    "set_model",
+    "set_params",
+    "on_train_begin",
+    "on_epoch_begin",
+    "on_batch_begin",
+    "on_train_batch_begin",
+)
 _WRITERS = (keras.callbacks.CSVLogger, keras.callbacks.ModelCheckpoint)
 _TEST_BATCH_HOOKS = ("on_test_batch_begin", "on_test_batch_end")
 
@@ -151,6 +159,13 @@ def _has_hooks(callback: Any, hooks: tuple[str, ...]) -> bool:
         hook in vars(callback) or getattr(type(callback), hook) is not getattr(idle, hook)
         for hook in hooks
     )
+
+
+def may_change_first_trace(callbacks: Sequence[Any]) -> bool:
+    """Whether code of the user's runs before the first step. It may set what a trace reads."""
+    hooks = [getattr(callback, hook) for callback in callbacks for hook in _HOOKS_BEFORE_A_STEP]
+    homes = {str(getattr(hook, "__module__", "")).partition(".")[0] for hook in hooks}
+    return bool(homes - {"keras", "tpufit"})
 
 
 def check_callbacks(callbacks: Sequence[Any], program: Program) -> None:

@@ -31,7 +31,7 @@ from tpufit.storage import mirrors
 from tpufit.storage.bucket_path import BucketPath
 from tpufit.training import run_directory
 from tpufit.training.best_epoch import keeping_best
-from tpufit.training.callbacks import check_callbacks
+from tpufit.training.callbacks import check_callbacks, may_change_first_trace
 from tpufit.training.checkpoints import Checkpoints, Cursor
 from tpufit.training.evaluation import MetricReset
 from tpufit.training.frozen import FrozenWeights, require_same_base
@@ -224,6 +224,8 @@ def _train(
     run_dir, program, _ = stores
     fresh_metrics = MetricReset(program)
     with stores.open(CHECKPOINTS_FOLDER) as checkpoints:
+        if checkpoints.steps() and record.status != "finished":
+            _begin_compiling(job, program, meter)
         resumed = checkpoints.restore_newest(program.abstract_state())
     if resumed:
         cursor = Cursor(**resumed.progress["cursor"])
@@ -246,6 +248,7 @@ def _train(
     with stores.open(CHECKPOINTS_FOLDER, kept=kept) as checkpoints:
         record.status, record.final_step = "training", None
         _write_record(run_dir, record)
+        _begin_compiling(job, program, meter)
         with run_directory.explaining_write_errors(run_dir):
             probed = probe_inputs(program)
             if is_first_host():
@@ -254,6 +257,7 @@ def _train(
         mirrors.push(run_dir)
         schedule = SaveSchedule(options.checkpoint_every)
         notes = begin_notes(job, program, run_dir, record)
+        constants = program.model.copied_weights()
         loop = Loop(
             program,
             job.epochs,
@@ -267,6 +271,8 @@ def _train(
             EpochScorer(program, Reading(run_dir, record), metric) if metric else None,
         )
         del resumed
+        if program.model.copied_weights() != constants:  # A trace from before has the old ones.
+            program.forget_traces(training=True)
         meter.begin(
             program, run_dir, record, loop.cursor, options.checkpoint_every, options.profile
         )
@@ -297,6 +303,17 @@ def _train(
         finish_notes(notes, program, run._state, run_dir, record, callbacks)
     from_every_host(0)  # No host may go on to use the run before it is written.
     return run
+
+
+def _begin_compiling(job: Job, program: Program, meter: Meter) -> None:
+    """Have the train step compile, or load from the cache, while the state is made or restored."""
+    has_one_shape = not any(column.bucketed for column in program.workload.columns.values())
+    if not has_one_shape or program.model.has_own_reset or may_change_first_trace(job.callbacks):
+        return
+    # A fault shows again at the first step, where the run's record takes note of it.
+    with meter.tracing_ahead(program.train.name), contextlib.suppress(Exception):
+        step, carried, batch, static = program.groups.call()
+        step.begin_compiling(carried, batch, *static)
 
 
 def _metric_of(job: Job) -> Metric | None:

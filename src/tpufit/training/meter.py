@@ -13,7 +13,7 @@ from typing import Any, Self
 
 import jax
 
-from tpufit.console import announce, say
+from tpufit.console import announce, explaining_wait, say
 from tpufit.data.arrays import ArraySource
 from tpufit.data.dataset import Dataset
 from tpufit.data.lock_time import LockProbe
@@ -89,6 +89,7 @@ class Meter(Stopwatch):
         self._grouper: Grouper | None = None
         self._is_training = False
         self._curve_stride = 1
+        self._traced_ahead: dict[str, float] = {}
         self._probe: LockProbe | None = None
 
     def __enter__(self) -> Self:
@@ -154,15 +155,24 @@ class Meter(Stopwatch):
             yield
             return
         earlier = [c.shapes for c in self.session.compiles if c.name == name]
-        with self.phase("compile"), announce(f"Compiling the {name}"):
+        tracing = self._traced_ahead.pop(name, 0)
+        with self.phase("compile"), announce(f"Compiling the {name}", tracing):
             if not self.session.compiles:
                 say("  Until that ends, a busy CPU and idle devices are normal.")
             elif earlier and shapes not in earlier:
                 say(f"  These shapes are new: {shapes}")
-            started = perf_counter()
+            started = perf_counter() - tracing
             yield
             step = self._cursor.step if self._is_training else 0
             self.session.compiles.append(Compile(name, shapes, perf_counter() - started, step))
+
+    @contextlib.contextmanager
+    def tracing_ahead(self, name: str) -> Iterator[None]:
+        """The time counts towards that step's next compile."""
+        started = perf_counter() - self._traced_ahead.get(name, 0)
+        with self.phase("compile"), explaining_wait(f"Tracing the {name}"):
+            yield
+        self._traced_ahead[name] = perf_counter() - started
 
     @contextlib.contextmanager
     def epoch(self) -> Iterator[None]:

@@ -83,9 +83,13 @@ class KerasNetwork(Network):
         self._derive_from_weights()
 
     def _derive_from_weights(self) -> None:
-        for layer in all_layers(self.native):
-            if isinstance(layer, keras.layers.Normalization):
-                layer.finalize_state()  # It computes with copies of its weights.
+        for layer in self._copying_layers():
+            layer.finalize_state()
+
+    def _copying_layers(self) -> list[keras.layers.Normalization]:
+        """These compute with copies of their weights."""
+        layers = all_layers(self.native)
+        return [layer for layer in layers if isinstance(layer, keras.layers.Normalization)]
 
     @contextlib.contextmanager
     def computing_in(self, precision: str) -> Iterator[None]:
@@ -297,7 +301,7 @@ class KerasModel(KerasNetwork, Model):
 
     def given_learning_rates(self) -> list[float | None]:
         def given(optimizer: Any) -> float | None:
-            rate = optimizer.learning_rate
+            rate = internals.rate_or_schedule(optimizer)
             is_given = isinstance(rate, keras.Variable) and int(optimizer.iterations) == 0
             return float(rate.numpy()) if is_given else None
 
@@ -321,6 +325,12 @@ class KerasModel(KerasNetwork, Model):
 
     def settings(self) -> dict[str, Any]:
         return hooks.settings_of(self.native)
+
+    def copied_weights(self) -> list[bytes]:
+        copies = [(each.mean, each.variance) for each in self._copying_layers() if each.weights]
+        # A layer that was built inside a trace has no values yet.
+        known = [copy for copy in jax.tree.leaves(copies) if not isinstance(copy, jax.core.Tracer)]
+        return [copy.tobytes() for copy in to_host(known)]
 
     def attach_history(self, history: dict[str, list[Any]]) -> None:
         self.native.history = keras.callbacks.History()
