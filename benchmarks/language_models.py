@@ -1,7 +1,8 @@
-"""LoRA on SmolLM2-135M-Instruct, beside transformers with PEFT, in float32 on one CPU device.
+"""LoRA on SmolLM2-135M-Instruct, beside transformers with PEFT, on one device.
 
     python benchmarks/language_models.py banking DATA
     python benchmarks/language_models.py speed DATA
+    JAX_PLATFORMS=cuda python benchmarks/language_models.py speed DATA    # in mixed bfloat16
 
 DATA holds banking77/ and squad/. `banking` gives exact match before and after, with the same
 adapters to start from and the same examples in each step. `speed` gives real tokens a second.
@@ -26,7 +27,7 @@ import numpy as np
 
 import tpufit
 
-tpufit.setup(require="cpu")
+machine = tpufit.setup()
 import peft  # noqa: E402
 import torch  # noqa: E402
 import transformers  # noqa: E402
@@ -42,8 +43,9 @@ from tpufit.program.workload import Workload  # noqa: E402
 MODEL, RANK = "HuggingFaceTB/SmolLM2-135M-Instruct", 16
 # Of each of the 77 intents.
 TRAINED, TESTED = 10, 3
-# A larger batch would give the Trainer more padding.
-ROUNDS, PEER_BATCH = 8, 4
+ON_GPU = machine.platform == "gpu"
+# A larger batch would give the Trainer more padding, and a smaller one would leave a GPU idle.
+ROUNDS, OWN_BATCH, PEER_BATCH = (16, 16, 32) if ON_GPU else (8, 2, 4)
 RNG = np.random.default_rng(0)
 
 
@@ -149,8 +151,8 @@ def examples_in(arrays):
 
 def tpufit_steps(dataset):
     """The steps that `fit` runs, each yielding its count of real tokens."""
-    job = tpufit.recipes.recipe_for(dataset, lora=RANK, batch_size=2, fold="all")
-    workload, model = Workload.with_model(job, "float32", pretrained=True)
+    job = tpufit.recipes.recipe_for(dataset, lora=RANK, batch_size=OWN_BATCH, fold="all")
+    workload, model = Workload.with_model(job, machine.precision, pretrained=True)
     program = Program(model, workload, jax.devices(), Plan())
     state, health = program.read_state(), program.health_at(0)
     for step, batch in enumerate(job.data.shuffled(BatchLayout.whole(job.batch_size), job.seed)):
@@ -174,6 +176,8 @@ class TakingTurns(transformers.TrainerCallback):
         self.own.append([next(self.own_steps), *self.now() - middle])
 
     def now(self):
+        if ON_GPU:
+            torch.cuda.synchronize()
         return np.array([time.perf_counter(), time.process_time()])
 
 
@@ -193,7 +197,8 @@ def speed(data, work):
         max_steps=1 + ROUNDS,
         optim="adamw_torch_fused",
         learning_rate=2e-4,
-        use_cpu=True,
+        use_cpu=not ON_GPU,
+        bf16=machine.precision != "float32",
         save_strategy="no",
         disable_tqdm=True,
     )

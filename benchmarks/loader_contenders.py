@@ -36,7 +36,7 @@ def _columns(folder, mmap_mode=None):
     return [np.load(path, mmap_mode) for path in sorted(folder.glob("column-*.npy"))]
 
 
-class _Crops:
+class Crops:
     """OpenCV and TurboJPEG, which are faster than Pillow and torchvision's transforms."""
 
     def __init__(self, name, folder):
@@ -92,7 +92,7 @@ def _from_bits(bits):
 def _examples(name, folder):
     """{label: source of single examples}."""
     if name in ("jpeg", "pixels"):
-        return {"OpenCV": _Crops(name, folder)}
+        return {"OpenCV": Crops(name, folder)}
     if name == "dicom":
         cv2.setNumThreads(0)
         return {"pydicom": _Rows(sorted((folder / "series").iterdir()), read_series)}
