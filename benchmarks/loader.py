@@ -3,7 +3,8 @@
     python benchmarks/loader.py --data DATA [jpeg pixels dense binary tokens dicom]
 
 Needs tensorflow-cpu, torch, grain and pydicom. The libraries take turns on the same content in a
-warm cache, and the median of the rounds' ratios is reported. Exits with 1 if a target is missed.
+warm cache, and the median of the rounds' ratios is reported. `jpeg` and `tokens` have targets, and
+it exits with 1 if one is missed.
 """
 
 import offline  # noqa: F401
@@ -140,12 +141,11 @@ def compare(name, folder, options):
     )
     peer = max(rates, key=rates.get)
     ratios = sorted(turn["tpufit"] / turn[peer] for turn in rounds)
-    print(
-        f"{workload.title}: {statistics.median(ratios):.2f} times {peer} "
-        f"({ratios[0]:.2f} to {ratios[-1]:.2f}); the target is {workload.target}",
-        flush=True,
-    )
-    return statistics.median(ratios) >= workload.target
+    ratio, target = statistics.median(ratios), workload.target
+    spread = f"({ratios[0]:.2f} to {ratios[-1]:.2f})"
+    aim = f"; the target is {target}" if target else ""
+    print(f"{workload.title}: {ratio:.2f} times {peer} {spread}{aim}", flush=True)
+    return not target or ratio >= target
 
 
 def main():

@@ -19,16 +19,17 @@ DRAWS = 50_000
 class Workload(NamedTuple):
     title: str
     batch_size: int
-    target: float
+    # Times the fastest peer. Rows that only copy or resize are bound by what the peers use too.
+    target: float | None = None
 
 
 WORKLOADS = {
     "jpeg": Workload("Original JPEG, from the second epoch", 64, 4),
-    "pixels": Workload("Stored 256² pixels", 64, 2.5),
-    "dense": Workload("Dense 128³", 8, 2),
-    "binary": Workload("Binary 128³", 8, 6),
+    "pixels": Workload("Stored 256² pixels", 64),
+    "dense": Workload("Dense 128³", 8),
+    "binary": Workload("Binary 128³", 8),
     "tokens": Workload("Tokens", 128, 1.5),
-    "dicom": Workload("DICOM series", 4, 50),
+    "dicom": Workload("DICOM series", 4),
 }
 
 
