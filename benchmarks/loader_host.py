@@ -1,16 +1,19 @@
 """What would limit the loader on a TPU host: time under the interpreter lock, and the transfer.
 
-    python benchmarks/loader_host.py --data DATA [lock processes transfer]
+    python benchmarks/loader_host.py --data DATA [sampler lock processes transfer]
 
-`lock` samples each built-in path on one thread, as `tpufit check` does. `processes` races threads
-and `loader_processes` on an augmentation in plain Python. `transfer` feeds binary volumes to the
-devices as bytes and as float32. Needs Linux. Exits with 1 if kept photos hold the lock for 20 µs.
+`lock` samples each built-in path on one thread, as `tpufit check` does, and `sampler` tries that on
+work whose time under the lock is known. `processes` races threads and `loader_processes` on an
+augmentation in plain Python. `transfer` feeds binary volumes to the devices as bytes and as
+float32. Needs Linux. Exits with 1 if the sampler is off by a third, or if photos that need no
+decoding hold the lock for 20 µs to be cropped, resized or mirrored.
 """
 
 import offline  # noqa: F401
 
 # isort: split
 import argparse
+import hashlib
 import os
 import statistics
 import sys
@@ -26,6 +29,7 @@ from loader_workloads import SIDE
 import tpufit
 from tpufit.augment import Compose, RandomFlip, RandomResizedCrop
 from tpufit.data.feeding import Feed
+from tpufit.data.lock_time import cost_of
 from tpufit.data.presets import augmentation_of
 from tpufit.data.source import BatchLayout
 from tpufit.hardware.detection import usable_cores
@@ -34,7 +38,7 @@ from tpufit.store.kept_images import LIMIT_VARIABLE
 from tpufit.store.writer import DatasetWriter
 
 CROP = Compose(RandomResizedCrop(SIDE), RandomFlip())
-KEPT_PHOTOS, TARGET_SECONDS = "JPEG, cropped, from the second epoch", 20e-6
+TARGET_SECONDS, MOST_SAMPLING_ERROR = 20e-6, 1 / 3
 ROUNDS = 3
 
 
@@ -72,16 +76,39 @@ def after_an_epoch(source, augment):
     return Feed(source, 0, augment)
 
 
+def sampler(datasets, seconds):
+    """A loop in Python holds the lock, and hashing does not."""
+
+    def work(held, free):
+        content = bytes(100_000)
+        while True:
+            end = time.perf_counter() + held
+            while time.perf_counter() < end:
+                pass
+            while time.perf_counter() < end + free:
+                hashlib.md5(content)
+            yield 1
+
+    errors = []
+    for held, free in ((50e-6, 400e-6), (1e-3, 7e-3), (3e-3, 5e-3)):
+        sampled = cost_of(work(held, free), 2 * seconds).serial_seconds
+        print(f"A hold of {held * 1e6:,.0f} µs is sampled as {sampled * 1e6:,.0f} µs", flush=True)
+        errors.append(abs(sampled / held - 1))
+    return max(errors) < MOST_SAMPLING_ERROR
+
+
 def lock(datasets, seconds):
     jpeg, pixels, flips = datasets["jpeg"], datasets["pixels"], ("horizontal", "vertical", "depth")
     with mock.patch.dict(os.environ, {LIMIT_VARIABLE: "0"}):
         decoding = after_an_epoch(tpufit.Dataset(jpeg.path), CROP)
-    feeds = {
-        KEPT_PHOTOS: after_an_epoch(jpeg, CROP),
-        "JPEG, cropped, decoded each time": decoding,
+    targeted = {
         "JPEG, resized, from the second epoch": after_an_epoch(jpeg.resized(SIDE), None),
-        "Stored 256² pixels, cropped": Feed(pixels, 0, CROP),
+        "JPEG, cropped, from the second epoch": after_an_epoch(jpeg, CROP),
         "Stored 256² pixels, mirrored": Feed(pixels, 0, RandomFlip()),
+        "Stored 256² pixels, cropped": Feed(pixels, 0, CROP),
+    }
+    feeds = targeted | {
+        "JPEG, cropped, decoded each time": decoding,
         "Stored 256² pixels, `strong`": Feed(pixels, 0, augmentation_of("strong", pixels)),
         "16 frames of 224², mirrored": Feed(datasets["clips"], 0, RandomFlip()),
         "Dense 128³, mirrored": Feed(datasets["dense"], 0, RandomFlip(*flips)),
@@ -96,7 +123,7 @@ def lock(datasets, seconds):
         held[name] = cost.serial_seconds
         figures = f"{cost.seconds * 1e6:,.1f} | {cost.serial_seconds * 1e6:,.2f}"
         print(f"| {name} | {figures} | {1 / cost.serial_seconds:,.0f} |", flush=True)
-    return held[KEPT_PHOTOS] < TARGET_SECONDS
+    return all(held[name] < TARGET_SECONDS for name in targeted)
 
 
 def rate(batches, seconds, finish=lambda batch: None):
@@ -163,7 +190,7 @@ def transfer(datasets, seconds):
 
 
 def main():
-    parts = {part.__name__: part for part in (lock, processes, transfer)}
+    parts = {part.__name__: part for part in (sampler, lock, processes, transfer)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--data", type=Path, required=True, help="holds flowers/")

@@ -5,6 +5,7 @@ import itertools
 import os
 import resource
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from support.datasets import write, write_photos
 
 import tpufit
 from tpufit.augment import Compose, RandomColor, RandomFlip, RandomResizedCrop, RandomRotation
+from tpufit.data import lock_time
 from tpufit.data.arrays import ArraySource
 from tpufit.data.feeding import Feed
 from tpufit.data.lock_time import cost_of
@@ -137,3 +139,25 @@ def test_work_under_a_lock_is_told_from_work_outside():
     assert share(lambda: hashlib.md5(content)) < 0.3
     assert share(lambda: sum(range(10_000))) > 0.7
     assert share(under_turns) > 0.7
+
+
+@pytest.mark.parametrize(("held", "period"), [(0.02, 0.137), (1, 8.03), (3, 7.9), (21, 50.3)])
+def test_holds_of_any_length_get_their_true_share(monkeypatch, held, period):
+    """In made-up time, where the lock is held at the start of each period."""
+    now = switches = 0
+
+    def sleep(seconds):
+        nonlocal now, switches
+        now += seconds
+        wait = max(0, held - now % period)
+        now, switches = now + wait, switches + 1 + (wait > 0)
+        if now > 5000:
+            probe.stop()
+
+    clock = types.SimpleNamespace(sleep=sleep, perf_counter=lambda: now, process_time=lambda: now)
+    monkeypatch.setattr(lock_time, "sys", types.SimpleNamespace(platform="starts no thread"))
+    monkeypatch.setattr(lock_time, "time", clock)
+    monkeypatch.setattr(lock_time, "_switches", lambda: switches)
+    probe = lock_time.LockProbe(interval=1)
+    probe._sample()
+    assert probe.share == pytest.approx(held / period, rel=0.05)

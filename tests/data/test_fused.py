@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from support.datasets import write, write_photos
 
+import tpufit
 from tpufit.augment import (
     Compose,
     RandomColor,
@@ -32,15 +33,17 @@ def sources(tmp_path_factory):
     folder, rng = tmp_path_factory.mktemp("fused"), np.random.default_rng(0)
     large, y = rng.integers(0, 256, (3, 150, 170, 3), np.uint8), np.arange(3, dtype=np.int32)
     small = large[:, :21, :34]
+    files = write_photos(folder / "files")
     return {
-        "files": write_photos(folder / "files").resized((20, 30)).subset(range(2, 11)),
+        "files": files.resized((20, 30)).subset(range(2, 11)),
+        "combined": tpufit.combine(files.subset([5, 0, 2]), files.subset([7, 8])).resized(9),
         "large rows": write(folder / "large", {"x": large, "y": y}),
         "small rows": write(folder / "small", {"x": small, "y": y}),
         "arrays": ArraySource(small, y, y / 2),
     }
 
 
-@pytest.mark.parametrize("name", ["files", "large rows", "small rows", "arrays"])
+@pytest.mark.parametrize("name", ["files", "combined", "large rows", "small rows", "arrays"])
 @pytest.mark.parametrize(
     "augment",
     [

@@ -95,6 +95,14 @@ def test_a_large_host_works_on_more_rows_than_three_batches_have(monkeypatch):
     assert enough.is_set()
 
 
+@pytest.mark.parametrize(
+    ("seconds", "row_bytes", "rows"),
+    [(1e-6, 1000, 8000), (1e-4, 150_000, 128), (1e-3, 150_000, 64), (1e-3, 8 << 20, 8), (1, 9, 1)],
+)
+def test_a_task_has_enough_rows_unless_they_are_slow_or_large(seconds, row_bytes, rows):
+    assert loader.rows_a_task(seconds, row_bytes) == pytest.approx(rows, rel=0.02)
+
+
 def test_an_error_in_a_thread_reaches_the_caller():
     def fails_late(example, rng):
         return {"x": 1 // (int(example["y"]) - 7)}

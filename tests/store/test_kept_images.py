@@ -114,6 +114,9 @@ def test_datasets_share_the_limit_and_give_it_back(awkward, monkeypatch, capsys)
     del dataset, datasets
     gc.collect(0)
     assert not Shelf._all
+    with kept_images.keeping():
+        (later := tpufit.Dataset(awkward)).resized(100).read(range(4))
+    assert len(later._stored["x"]._shelf.pixels) == 4
 
 
 def test_a_limit_that_is_no_size_is_refused(awkward, monkeypatch):

@@ -68,6 +68,12 @@ class ArraySource(IndexedSource):
                 # `take` would start by making a contiguous copy of the whole array.
                 target[...] = array[indices]
 
+    def _stored_inputs(self, indices: np.ndarray, others: Arrays, to_crop: bool) -> list[Any]:
+        if not to_crop:
+            return super()._stored_inputs(indices, others, to_crop)
+        self.read_into(indices, others)
+        return [self._arrays["x"][index] for index in indices.tolist()]
+
     def fingerprint(self) -> str:
         digest = xxhash.xxh3_64()
         for _, array in sorted(self._arrays.items()):

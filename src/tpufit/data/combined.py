@@ -182,12 +182,20 @@ class Combined(IndexedSource):
         streams = {n: self._examples(n, own, to_crop) for n, _, own in self._by_part(indices)}
         return (next(streams[number]) for number in self._part_of(indices).tolist())
 
+    def _stored_inputs(self, indices: np.ndarray, others: Arrays, to_crop: bool) -> list[Any]:
+        if not all(map(_decodes_plainly, self.parts)):
+            return super()._stored_inputs(indices, others, to_crop)
+        self.read_into(indices, others)
+        inputs = {
+            number: iter(self.parts[number]._stored_inputs(own, {}, to_crop))
+            for number, _, own in self._by_part(indices)
+        }
+        return [next(inputs[number]) for number in self._part_of(indices).tolist()]
+
     def _examples(self, number: int, indices: np.ndarray, to_crop: bool) -> Iterator[StoredExample]:
-        part = source = self.parts[number]
-        while isinstance(source, Subset):
-            source = source.parent
+        part = self.parts[number]
         # `decode` is not told which part an example is from, so a part's own way comes first.
-        is_plain = type(source).decode is IndexedSource.decode
+        is_plain = _decodes_plainly(part)
         others = [name for name in self.columns if name == "y" or not self._takes(number, name)]
         others += {"sample_weight"} & self.columns.keys()
         for example in part.stored_examples(indices, to_crop and is_plain):
@@ -228,6 +236,12 @@ class Combined(IndexedSource):
         for number in np.unique(numbers).tolist():
             rows = np.flatnonzero(numbers == number)
             yield number, rows, indices[rows] - self._starts[number]
+
+
+def _decodes_plainly(source: IndexedSource) -> bool:
+    while isinstance(source, Subset):
+        source = source.parent
+    return type(source).decode is IndexedSource.decode
 
 
 def _name(source: Any) -> str:

@@ -98,7 +98,10 @@ class IndexedSource(Source):
                 yield {name: array[row] for name, array in rows.items()}
 
     def _stored_inputs(self, indices: np.ndarray, others: Arrays, to_crop: bool) -> list[Any]:
-        """The `x` of each of `stored_examples`. The columns named in `others` are copied there."""
+        """The `x` of each of `stored_examples`, to read and not to change.
+
+        The columns named in `others` are copied there.
+        """
         examples = list(self.stored_examples(indices, to_crop))
         for name, target in others.items():
             target[...] = [decoded({name: example[name]})[name] for example in examples]

@@ -17,7 +17,7 @@ _PROGRESSIVE_FRAME = 0xC2
 _APP1, _START_OF_SCAN = 0xE1, 0xDA
 _ORIENTATION_TAG = 0x0112
 _SIDE, _SIDES = struct.Struct(">H"), struct.Struct(">HH")
-_SCRATCH_BYTES = 4 << 20
+_LEAST_SCRATCH_BYTES = 4 << 20
 _BYTE = np.dtype(np.uint8)
 
 _this_thread = threading.local()
@@ -144,12 +144,11 @@ def plan_whole_jpeg(
 
 
 def _scratch(size: int) -> np.ndarray:
-    """Bytes that are likely in the cache, and valid until this thread asks again."""
-    if size > _SCRATCH_BYTES:
-        return np.empty(size, np.uint8)
-    if not hasattr(_this_thread, "scratch"):
-        _this_thread.scratch = np.empty(_SCRATCH_BYTES, np.uint8)
-    return _this_thread.scratch[:size]
+    """Bytes that are likely in the cache, and the same for all that this thread plans."""
+    scratch = getattr(_this_thread, "scratch", None)
+    if scratch is None or size > len(scratch):
+        scratch = _this_thread.scratch = np.empty(max(2 * size, _LEAST_SCRATCH_BYTES), np.uint8)
+    return scratch[:size]
 
 
 def _decode_like_pillow(content: bytes, frame: int, size: tuple[int, int] | None) -> np.ndarray:

@@ -54,6 +54,8 @@ class Shelf:
 
     _all: ClassVar["weakref.WeakSet[Shelf]"] = weakref.WeakSet()
     _lock = threading.Lock()
+    # Their sizes together, or more: those that are gone are only taken off when it matters.
+    _most_used = 0
 
     def __init__(self, find: Callable[[int], UnreadFile], count: int) -> None:
         self._find = weakref.WeakMethod(find)  # So that dropping a dataset frees them at once.
@@ -97,7 +99,9 @@ class Shelf:
         with self._lock:
             if not self.has_room or (image.index, form) in self.pixels:
                 return False
-            if size + sum(shelf.size for shelf in self._all) > (limit := self._limit or 0):
+            if size + Shelf._most_used > (limit := self._limit or 0):
+                Shelf._most_used = sum(shelf.size for shelf in self._all)
+            if size + Shelf._most_used > limit:
                 self._is_full = True
                 say(
                     f"Decoded images have filled their {format_bytes(limit)} of memory, so the "
@@ -105,6 +109,7 @@ class Shelf:
                 )
                 return False
             self.size += size
+            Shelf._most_used += size
             pixels.flags.writeable = False
             self.pixels[image.index, form], self.shapes[image.index] = pixels, image.shape
         return True
