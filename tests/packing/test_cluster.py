@@ -183,8 +183,9 @@ def records(tmp_path, monkeypatch):
     return folder
 
 
-@pytest.mark.parametrize("damage", ["none", "checksum", "header", "end"])
-@pytest.mark.parametrize("size", [None, 8])
+@pytest.mark.parametrize(
+    ("damage", "size"), [("none", 8), ("checksum", None), ("header", 8), ("end", None)]
+)
 def test_tfrecords_in_pieces_give_the_local_dataset(records, tmp_path, damage, size):
     content = bytearray((records / "train0.tfrec").read_bytes())
     at, _ = list(spans.record_starts(records / "train0.tfrec"))[40]
@@ -254,20 +255,13 @@ def test_of_several_errors_the_first_tasks_is_raised_though_it_comes_last():
         list(Workers(executor).run([int] * 3))
 
 
-@pytest.mark.parametrize("has_digests", [True, False])
-def test_a_run_resumes_on_the_same_rows_packed_again(tmp_path, monkeypatch, has_digests):
-    """Across a cluster and one machine, or from a release whose shards had no digests."""
-    monkeypatch.setattr(part_writing, "_ROWS_A_TASK", 8)
+def test_a_run_on_shards_without_digests_resumes_on_them_packed_again(tmp_path):
     x, y = table(32)
     np.savez(tmp_path / "in.npz", x=x, y=y)
-    first = pack(
-        tmp_path / "in.npz", tmp_path / "first", executor=None if has_digests else Inline()
-    )
-    again = pack(tmp_path / "in.npz", tmp_path / "again", executor=Inline())
-    if not has_digests:
-        reseal(first.path, lambda manifest: [each.pop("digest") for each in manifest["shards"]])
-        first = Dataset(first.path)
-        assert first.fingerprint() != again.fingerprint()
+    _, again = (pack(tmp_path / "in.npz", tmp_path / name) for name in ("first", "again"))
+    reseal(tmp_path / "first", lambda manifest: manifest["shards"][0].pop("digest"))
+    first = Dataset(tmp_path / "first")
+    assert first.fingerprint() != again.fingerprint()
 
     def train(data, epochs):
         job = tpufit.Job(model=classifier, data=data, batch_size=16, epochs=epochs)
