@@ -143,14 +143,14 @@ def test_work_under_a_lock_is_told_from_work_outside():
 
 @pytest.mark.parametrize(("held", "period"), [(0.02, 0.137), (1, 8.03), (3, 7.9), (21, 50.3)])
 def test_holds_of_any_length_get_their_true_share(monkeypatch, held, period):
-    """In made-up time, where the lock is held at the start of each period."""
+    """In made-up time, where the lock is held at the start of each period and waking takes 0.1."""
     now = switches = 0
 
     def sleep(seconds):
         nonlocal now, switches
-        now += seconds
+        now += seconds + 0.1
         wait = max(0, held - now % period)
-        now, switches = now + wait, switches + 1 + (wait > 0)
+        now, switches = now + wait + 0.1 * (wait > 0), switches + 1 + (wait > 0)
         if now > 5000:
             probe.stop()
 

@@ -48,18 +48,22 @@ class LockProbe:
         return self._held / self._total if self.samples >= _LEAST_SAMPLES and self._total else None
 
     def _sample(self) -> None:
-        interval, tick = self._interval, time.perf_counter()
+        interval, tick, waking = self._interval, time.perf_counter(), 0.0
         while not self._is_stopped:
             began, started, before = time.perf_counter(), time.process_time(), _switches()
             tick += interval
             time.sleep(max(tick - began, 1e-6))
             switches, ended = _switches() - before, time.perf_counter()
-            # The ticks that passed while the probe waited for the lock would have found it held.
-            missed = max(0, (ended - tick) // interval)
-            tick += missed * interval
+            late = max(0, ended - tick)
+            tick += late // interval * interval
+            if switches > 1:
+                late = max(0, late - 2 * waking)  # It woke from the sleep, and then from the wait.
+            else:
+                waking = late
             cores = (time.process_time() - started) / (ended - began)
             if switches and self._when():
-                seconds = (1 + missed) * interval * cores
+                # The ticks that passed while it waited for the lock would have found that held.
+                seconds = (1 + late // interval) * interval * cores
                 self.samples += 1
                 self._total += seconds
                 self._held += seconds * (switches > 1 or any(map(_is_taken, self._locks)))
