@@ -1,3 +1,6 @@
+import math
+import re
+
 import jax
 import jax.export
 import numpy as np
@@ -17,9 +20,9 @@ def at_any_size(monkeypatch):
     monkeypatch.setattr(cpu_convolutions, "_LEAST_WORK", 1)
 
 
-def convolution(strides, pads, groups=1, **options):
+def convolution(strides, pads, groups=1, stored="{}IO", **options):
     axes = "DHW"[: len(strides)]
-    layout = (f"N{axes}C", f"{axes}IO", f"N{axes}C")
+    layout = (f"N{axes}C", stored.format(axes), f"N{axes}C")
     return lambda x, kernel: lax.conv_general_dilated(
         x, kernel, strides, pads, dimension_numbers=layout, feature_group_count=groups, **options
     )
@@ -52,6 +55,12 @@ CASES = {
     "cramped": ((2, 2, 1, 3), (3, 3, 3, 4), convolution((1, 1), "SAME")),
     "cramped and strided": ((2, 4, 3, 3), (3, 3, 3, 2), convolution((2, 2), "SAME")),
     "cramped and wide": ((2, 2, 4, 64), (3, 3, 64, 65), convolution((1, 2), "SAME")),
+    "heavy kernel": ((2, 4, 3, 2), (3, 2, 2, 6), convolution((2, 1), [(1, 2), (0, 0)])),
+    "heavy kernel of PyTorch's": (
+        (2, 5, 2, 3),
+        (8, 3, 2, 2),
+        convolution((2, 1), [(2, -1), (1, 0)], stored="OI{}", rhs_dilation=(2, 1)),
+    ),
     "depthwise": ((2, 5, 4, 3), (3, 2, 1, 3), convolution((2, 1), [(1, 2), (0, 1)], 3)),
     "dilated": ((2, 9, 3), (3, 1, 3), convolution((2,), [(3, -1)], 3, rhs_dilation=(2,))),
     "grouped": ((2, 7, 4), (3, 2, 6), convolution((2,), "SAME", 2)),
@@ -87,9 +96,18 @@ def test_a_pool_gives_its_gradient_to_the_first_of_equals(
     )
 
 
+@pytest.mark.parametrize(("stored", "shape"), [("{}IO", (3, 3, 16, 32)), ("OI{}", (32, 16, 3, 3))])
+def test_a_heavy_kernel_and_its_gradient_are_never_rearranged(stored, shape, at_any_size):
+    layer = with_gradients(convolution((1, 1), "SAME", stored=stored))
+    lowered = layer.lower(whole_numbers(2, 3, 3, 16), whole_numbers(*shape))
+    found = re.findall(r"= f32\[([\d,]+)\]\S* ([\w-]+)\(", lowered.compile(low_effort()).as_text())
+    made = {kind for sizes, kind in found if math.prod(map(int, sizes.split(","))) == 9 * 16 * 32}
+    assert "dot" in made and not made & {"convolution", "copy", "reverse", "transpose"}
+
+
 def test_shards_of_a_batch_are_never_gathered(at_any_size):
     by_row = NamedSharding(Mesh(jax.devices(), "rows"), PartitionSpec("rows"))
-    for name in ("volume", "depthwise"):
+    for name in ("volume", "depthwise", "cramped and wide"):
         x, kernel, function = CASES[name]
         x = jax.ShapeDtypeStruct((len(jax.devices()), *x[1:]), "float32", sharding=by_row)
         compiled = with_gradients(function).lower(x, whole_numbers(*kernel)).compile(low_effort())

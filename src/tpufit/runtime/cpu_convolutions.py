@@ -3,6 +3,8 @@
 XLA is quick at a dense convolution in one or two dimensions whose kernel fits its input. A gradient
 is a convolution too: that of the input has holes between its inputs where there was a stride, and
 that of the kernel has a kernel as large as the output and an output as small as the kernel.
+Deep in a network the kernel outweighs the feature maps, and XLA's time goes on copying it into the
+order that its convolution wants. There, a matrix product reads and writes it as it is stored.
 
 Each rewrite takes one step towards the quick kind, and what it leaves is rewritten in its turn.
 Arrays are channels-last: inputs are (N, ..., C), and kernels (..., I, O).
@@ -25,6 +27,8 @@ _LEAST_WORK = 1 << 20
 _MOST_COPIES = 81
 # With this many channels and few taps, a matrix product for each tap is worth its call.
 _WIDE, _MOST_PRODUCTS = 64, 9
+# Patches are worth making up to this many times the size of the kernel, or else of a strided input.
+_PATCHES_A_KERNEL, _PATCHES_AN_INPUT = 2, 3
 # Stands for the batch size that a bundle leaves open.
 _USUAL_ROWS = 32
 
@@ -49,7 +53,8 @@ class _Axis(NamedTuple):
         """Those that see more than padding, or else the first."""
         places = np.arange(self.outputs) * self.stride - self.before
         seen = (places + tap * self.gap for tap in range(self.taps))
-        return [tap for tap, at in enumerate(seen) if ((at >= 0) & (at < self.inputs)).any()] or [0]
+        last = (self.inputs - 1) * self.spread
+        return [tap for tap, at in enumerate(seen) if ((at >= 0) & (at <= last)).any()] or [0]
 
     def meetings(self, tap: int) -> list[tuple[int, int]]:
         """The inputs that `tap` sees, each with its output. Both are evenly spaced."""
@@ -90,19 +95,23 @@ def quicker_convolution(lhs: Any, rhs: Any, out: Any, **settings: Any) -> Callab
     rows = out.shape[places[0]] if _are_known(out.shape[places[0]]) else _USUAL_ROWS
     if rows * math.prod(a.outputs for a in axes) * rhs.size < _LEAST_WORK or not lhs.size:
         return None
-    groups = settings["feature_group_count"]
-    rewrite: Callable[..., Array] | None
+    groups, widths = settings["feature_group_count"], (rhs.shape[taken], rhs.shape[made])
+    # JAX puts the layer's rows in front of its channels here, and calls them the channels.
+    is_kernel_gradient = batch > channels
+    rewrite: Callable[..., Array] | None = None
     if settings["batch_group_count"] > 1:
         groups, is_short = settings["batch_group_count"], _are_few(a.outputs for a in axes)
         rewrite = _grouped_kernel_gradient if is_short and _are_known(lhs.shape[batch]) else None
     else:
-        rewrite = _rewrite_for(axes, groups, rhs.shape[taken], rhs.shape[made])
+        if groups == 1 and is_kernel_gradient:
+            rewrite = _kernel_gradient_product_for(axes, rows, *widths, places[2] > places[0])
+        elif groups == 1:
+            rewrite = _product_for(axes, rows, *widths, taps[0] > taken, made < taken)
+        rewrite = rewrite or _rewrite_for(axes, groups, *widths)
     if rewrite is None:
         return None
-    if rewrite is _by_taps:
-        rewrite = functools.partial(_by_taps, is_transposed=made < taken)
-    elif rewrite is _by_slices and batch > channels and _are_few([axes[0].outputs]):
-        rewrite = _kernel_gradient_by_slices  # That is where JAX puts the rows of such a gradient.
+    if rewrite is _by_slices and is_kernel_gradient and _are_few([axes[0].outputs]):
+        rewrite = _kernel_gradient_by_slices
 
     def convolve(x: Array, kernel: Array) -> Array:
         x = x.transpose(batch, *space, channels).astype("float32")
@@ -113,15 +122,56 @@ def quicker_convolution(lhs: Any, rhs: Any, out: Any, **settings: Any) -> Callab
     return convolve
 
 
+def _product_for(
+    axes: _Axes, rows: int, taken: int, made: int, taps_last: bool, is_transposed: bool
+) -> _Rewrite | None:
+    """The kernel is stored with its taps first or last, and as (O, I) if it `is_transposed`."""
+    taps, rewrite = math.prod(a.taps for a in axes), None
+    if taps == 1 or taps > _MOST_COPIES:
+        return None
+    if is_transposed == taps_last:
+        positions = rows * math.prod(a.outputs for a in axes)
+        if positions <= _PATCHES_A_KERNEL * made and all(a.spread == 1 for a in axes):
+            rewrite = _from_patches
+    else:
+        positions = rows * math.prod(a.inputs for a in axes)
+        if positions <= _PATCHES_A_KERNEL * taken and all(a.stride == 1 for a in axes):
+            rewrite = _into_patches
+    if any(len(a.live_taps()) < a.taps for a in axes):
+        rewrite = None
+    # A tap of a kernel that has them last is spread over all of it.
+    if _suits_taps(axes, taken, made) and not (taps_last and rewrite):
+        return functools.partial(_by_taps, is_transposed=is_transposed)
+    return rewrite and functools.partial(rewrite, taps_last=taps_last)
+
+
+def _suits_taps(axes: _Axes, *widths: int) -> bool:
+    is_cramped = any(a.taps > a.inputs for a in axes)
+    return is_cramped and min(widths) >= _WIDE and math.prod(a.taps for a in axes) <= _MOST_PRODUCTS
+
+
+def _kernel_gradient_product_for(
+    axes: _Axes, taken: int, rows: int, made: int, taps_last: bool
+) -> _Rewrite | None:
+    """The sizes are the layer's own, and `taps_last` is how it stores its kernel."""
+    layer = [a.swapped() for a in axes]
+    taps, positions = math.prod(a.taps for a in layer), rows * math.prod(a.outputs for a in layer)
+    if taps == 1 or taps > _MOST_COPIES or any(a.spread > 1 for a in layer):
+        return None
+    if _suits_taps(layer, taken, made) and not taps_last:
+        return _kernel_gradient_by_taps
+    is_sparse = taken >= _WIDE and taps <= _PATCHES_AN_INPUT * math.prod(a.stride for a in layer)
+    if is_sparse or positions <= _PATCHES_A_KERNEL * made:
+        return functools.partial(_kernel_gradient_from_patches, taps_last=taps_last)
+    return None
+
+
 def _rewrite_for(axes: _Axes, groups: int, taken: int, made: int) -> _Rewrite | None:
     is_depthwise = taken == 1 and made == groups > 1 and _are_few(a.taps for a in axes)
     is_cramped = any(a.taps > a.inputs for a in axes)
     is_volume = len(axes) == 3 and min(axes[0].taps, axes[0].outputs) <= _MOST_COPIES
     if not (is_depthwise or is_cramped or is_volume):
         return None
-    is_wide = groups == 1 and min(taken, made) >= _WIDE
-    if is_cramped and is_wide and math.prod(a.taps for a in axes) <= _MOST_PRODUCTS:
-        return _by_taps
     if any(a.spread > 1 for a in axes):
         return _by_phases if all(a.stride == a.gap == 1 for a in axes) else _with_holes_filled
     if is_depthwise:
@@ -194,25 +244,108 @@ def _with_room(x: Array, kernel: Array, axes: _Axes, groups: int) -> Array:
     return _with_holes_filled(x, kernel, axes, groups)
 
 
-def _by_taps(
-    x: Array, kernel: Array, axes: _Axes, groups: int, is_transposed: bool = False
-) -> Array:
+def _met(x: Array, places: Sequence[Sequence[int]]) -> Array:
+    """`x` at the evenly spaced `places` of each spatial axis."""
+    for axis, own in enumerate(places, 1):
+        x = lax.slice_in_dim(x, own[0], own[-1] + 1, _spacing(own), axis)
+    return x
+
+
+def _spacing(places: Sequence[int]) -> int:
+    return places[1] - places[0] if places[1:] else 1
+
+
+def _meetings(axes: _Axes) -> dict[Any, Any]:
+    """For each tap that sees any input, the inputs and the outputs along each axis."""
+    found = {}
+    for tap in np.ndindex(*(a.taps for a in axes)):
+        pairs = [a.meetings(t) for a, t in zip(axes, tap, strict=True)]
+        if all(pairs):
+            found[tap] = [[[pair[side] for pair in own] for own in pairs] for side in (0, 1)]
+    return found
+
+
+def _by_taps(x: Array, kernel: Array, axes: _Axes, groups: int, is_transposed: bool) -> Array:
     """This multiplies no padding, and reads the kernel in the order in which it is stored."""
     stored = kernel.swapaxes(-1, -2) if is_transposed else kernel
     total = jnp.zeros((x.shape[0], *(a.outputs for a in axes), kernel.shape[-1]))
-    for tap in np.ndindex(kernel.shape[:-2]):
-        meetings = [a.meetings(t) for a, t in zip(axes, tap, strict=True)]
-        if not all(meetings):
-            continue
-        seen, pads = x, []
-        for axis, (a, pairs) in enumerate(zip(axes, meetings, strict=True), 1):
-            (start, first), (end, last) = pairs[0], pairs[-1]
-            step, skip = np.subtract(pairs[1], pairs[0]).tolist() if pairs[1:] else (1, 1)
-            seen = lax.slice_in_dim(seen, start, end + 1, step, axis)
-            pads.append((first, a.outputs - 1 - last, skip - 1))
-        term = jnp.tensordot(seen, stored[tap], (-1, int(is_transposed)))
+    for tap, (inputs, outputs) in _meetings(axes).items():
+        term = jnp.tensordot(_met(x, inputs), stored[tap], (-1, int(is_transposed)))
+        pads = [
+            (own[0], a.outputs - 1 - own[-1], _spacing(own) - 1)
+            for a, own in zip(axes, outputs, strict=True)
+        ]
         total += lax.pad(term, np.float32(0), [(0, 0, 0), *pads, (0, 0, 0)])
     return total
+
+
+def _of_layer(x: Array, kernel: Array, axes: _Axes) -> tuple[Array, Array, _Axes]:
+    """From the operands of a kernel's gradient, the layer's input, output's gradient and axes."""
+    return x.swapaxes(0, -1), jnp.moveaxis(kernel, -2, 0), [a.swapped() for a in axes]
+
+
+def _over_positions(left: Array, right: Array) -> Array:
+    """The product of two feature maps, as (channels of `left`, channels of `right`)."""
+    return jnp.tensordot(left, right, [[*range(left.ndim - 1)]] * 2)
+
+
+def _kernel_gradient_by_taps(x: Array, kernel: Array, axes: _Axes, groups: int) -> Array:
+    x, gradient, axes = _of_layer(x, kernel, axes)
+    taps, nothing = [a.taps for a in axes], jnp.zeros((x.shape[-1], gradient.shape[-1]))
+    products = {
+        tap: _over_positions(_met(x, inputs), _met(gradient, outputs))
+        for tap, (inputs, outputs) in _meetings(axes).items()
+    }
+    result = jnp.stack([products.get(tap, nothing) for tap in np.ndindex(*taps)])
+    return jnp.moveaxis(result.reshape(*taps, *nothing.shape), -2, 0)
+
+
+def _patches(x: Array, axes: _Axes, taps_last: bool) -> Array:
+    """For each output, all that it sees, in the order of the stored kernel."""
+    patches = jnp.stack([*_shifted(x, axes, every=True).values()], -2)
+    # To stack along the last axis would copy one number at a time.
+    return lax.collapse(patches.swapaxes(-1, -2) if taps_last else patches, -2)
+
+
+def _from_patches(x: Array, kernel: Array, axes: _Axes, groups: int, taps_last: bool) -> Array:
+    """For a kernel that is stored as (taps..., I, O) or (O, I, taps...)."""
+    patches = _patches(x, axes, taps_last)
+    if taps_last:
+        return jnp.inner(patches, lax.collapse(jnp.moveaxis(kernel, (-1, -2), (0, 1)), 1))
+    return jnp.dot(patches, lax.collapse(kernel, 0, -1))
+
+
+def _into_patches(x: Array, kernel: Array, axes: _Axes, groups: int, taps_last: bool) -> Array:
+    """For (taps..., O, I) or (I, O, taps...): each input adds a patch to the output.
+
+    Such a kernel was flipped for an input's gradient. XLA drops that flip together with ours.
+    """
+    made, rank = kernel.shape[-1], len(axes)
+    if taps_last:
+        stored = jnp.flip(jnp.moveaxis(kernel, (-2, -1), (0, 1)), range(2, rank + 2))
+        patches = jnp.dot(x, lax.collapse(stored, 1)).reshape(*x.shape[:-1], made, -1)
+    else:
+        stored = jnp.flip(kernel.swapaxes(-1, -2), range(rank))
+        patches = jnp.inner(x, lax.collapse(stored, 0, -1)).reshape(*x.shape[:-1], -1, made)
+    terms = jnp.unstack(patches, axis=-1 if taps_last else -2)
+    total = jnp.zeros(())
+    for tap, term in zip(np.ndindex(kernel.shape[:rank]), reversed(terms), strict=True):
+        pads = [
+            (a.before - t * a.gap, a.after - (a.taps - 1 - t) * a.gap, a.spread - 1)
+            for a, t in zip(axes, tap, strict=True)
+        ]
+        total += lax.pad(term, np.float32(0), [(0, 0, 0), *pads, (0, 0, 0)])
+    return total
+
+
+def _kernel_gradient_from_patches(
+    x: Array, kernel: Array, axes: _Axes, groups: int, taps_last: bool
+) -> Array:
+    x, gradient, axes = _of_layer(x, kernel, axes)
+    patches, taps, made = _patches(x, axes, taps_last), [a.taps for a in axes], kernel.shape[-1]
+    if taps_last:
+        return jnp.moveaxis(_over_positions(gradient, patches).reshape(made, -1, *taps), 0, -1)
+    return jnp.moveaxis(_over_positions(patches, gradient).reshape(*taps, -1, made), -2, 0)
 
 
 def _depthwise(x: Array, kernel: Array, axes: _Axes, groups: int) -> Array:
@@ -245,9 +378,8 @@ def _as_pictures(x: Array, kernel: Array, axes: _Axes, groups: int) -> Array:
 
 
 def _grouped_kernel_gradient(x: Array, kernel: Array, axes: _Axes, groups: int) -> Array:
-    """`x` has the layer's channels for rows, and `kernel` is the gradient of its output."""
-    x, gradient = x.swapaxes(0, -1), jnp.moveaxis(kernel, -2, 0)
-    copies = _shifted(x, [a.swapped() for a in axes], every=True).values()
+    x, gradient, layer = _of_layer(x, kernel, axes)
+    copies = _shifted(x, layer, every=True).values()
     if x.shape[-1] == gradient.shape[-1] == groups:
         sums = [(copy * gradient).sum(range(x.ndim - 1)) for copy in copies]
         return jnp.stack(sums).reshape(1, *(a.outputs for a in axes), groups)
@@ -309,21 +441,36 @@ def _by_phases(x: Array, kernel: Array, axes: _Axes, groups: int) -> Array:
     return _interleaved(result.reshape(*result.shape[:-2], made), axes)
 
 
+def quicker_max_pool(operand: Any, out: Any, **settings: Any) -> Callable[..., Any] | None:
+    """The same for `reduce_window_max`, which XLA computes one number at a time."""
+    if {*settings["base_dilation"], *settings["window_dilation"]} != {1}:
+        return None
+    return _pooling(_max_pool, operand, out, settings)
+
+
 def quicker_pool_gradient(
     source: Any, operand: Any, out: Any, **settings: Any
 ) -> Callable[..., Any] | None:
-    """The same for `select_and_scatter_add`, which XLA computes one number at a time."""
-    if not _are_known(*operand.shape) or settings["select_prim"] is not lax.ge_p:
+    """And for its gradient, `select_and_scatter_add`."""
+    if settings["select_prim"] is not lax.ge_p:
+        return None
+    return _pooling(_max_pool_gradient, operand, source, settings)
+
+
+def _pooling(
+    rewrite: Callable[..., Array], operand: Any, pooled: Any, settings: dict[str, Any]
+) -> Callable[..., Any] | None:
+    if not _are_known(*operand.shape):
         return None
     windows = [settings[name] for name in ("window_dimensions", "window_strides", "padding")]
     axes = [
         _Axis(inputs, taps, outputs, stride, 1, int(before))
         for inputs, outputs, taps, stride, (before, _) in zip(
-            operand.shape, source.shape, *windows, strict=True
+            operand.shape, pooled.shape, *windows, strict=True
         )
     ]
     taps = math.prod(a.taps for a in axes)
-    if taps > _MOST_COPIES or taps * source.size < _LEAST_WORK:
+    if taps > _MOST_COPIES or taps * pooled.size < _LEAST_WORK:
         return None
 
     def is_untouched(a: _Axis) -> bool:
@@ -333,12 +480,16 @@ def quicker_pool_gradient(
     if not has_rows or all(map(is_untouched, axes)):
         return None
 
-    def gradient(source: Array, x: Array) -> Array:
+    def pool(*arrays: Array) -> Array:
         if has_channels:
-            return _max_pool_gradient(source, x, axes[1:-1])
-        return _max_pool_gradient(source[..., None], x[..., None], axes[1:])[..., 0]
+            return rewrite(*arrays, axes[1:-1])
+        return rewrite(*(array[..., None] for array in arrays), axes[1:])[..., 0]
 
-    return gradient
+    return pool
+
+
+def _max_pool(x: Array, axes: _Axes) -> Array:
+    return functools.reduce(lax.max, _shifted(x, axes, -np.inf).values())
 
 
 def _max_pool_gradient(source: Array, x: Array, axes: _Axes) -> Array:

@@ -14,7 +14,11 @@ from jax._src.interpreters import mlir as private_mlir
 from jax.extend.core import primitives
 from jax.interpreters import mlir
 
-from tpufit.runtime.cpu_convolutions import quicker_convolution, quicker_pool_gradient
+from tpufit.runtime.cpu_convolutions import (
+    quicker_convolution,
+    quicker_max_pool,
+    quicker_pool_gradient,
+)
 
 _DTYPES = ("float32", "bfloat16", "float16")
 _wants_stock = contextvars.ContextVar("wants_stock", default=False)
@@ -23,6 +27,7 @@ _wants_stock = contextvars.ContextVar("wants_stock", default=False)
 @functools.cache
 def install() -> None:
     _prefer(primitives.conv_general_dilated_p, quicker_convolution)
+    _prefer(primitives.reduce_window_max_p, quicker_max_pool)
     _prefer(primitives.select_and_scatter_add_p, quicker_pool_gradient)
 
 
@@ -38,7 +43,8 @@ def stock_kernels() -> Iterator[None]:
 
 def _prefer(primitive: Any, find_quicker: Callable[..., Any]) -> None:
     try:
-        stock = private_mlir._platform_specific_lowerings["cpu"][primitive].rule
+        rules = private_mlir._lowerings | private_mlir._platform_specific_lowerings["cpu"]
+        stock = rules[primitive].rule
     except (AttributeError, KeyError):
         return  # This JAX keeps its rules elsewhere. They give the same results, more slowly.
 

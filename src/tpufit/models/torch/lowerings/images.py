@@ -22,8 +22,7 @@ def _each(values: Any, x: Array) -> list[Any]:
 
 def _convolve(x: Array, kernel: Array, bias: Array | None, **options: Any) -> Array:
     axes = "DHW"[5 - x.ndim :]
-    layout = (f"N{axes}C", f"{axes}IO", f"N{axes}C")
-    kernel = kernel.transpose(*range(2, x.ndim), 1, 0)
+    layout = (f"N{axes}C", f"OI{axes}", f"N{axes}C")
     result = lax.conv_general_dilated(x, kernel, dimension_numbers=layout, **options)
     return result if bias is None else result + bias
 
