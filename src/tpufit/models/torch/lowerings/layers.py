@@ -80,12 +80,12 @@ def glu(x: Array, dim: int) -> Array:
     return jax.nn.glu(x, dim)
 
 
-def _standardised(x: Array, axes: tuple[int, ...], epsilon: float) -> tuple[Array, Array, Array]:
-    """In float32, with the mean and the variance."""
+def _standardised(x: Array, axes: tuple[int, ...], epsilon: float) -> Array:
+    """In float32."""
     x = x.astype("float32")
     mean = x.mean(axes, keepdims=True)
     variance = jnp.square(x - mean).mean(axes, keepdims=True)
-    return (x - mean) * lax.rsqrt(variance + epsilon), mean, variance
+    return (x - mean) * lax.rsqrt(variance + epsilon)
 
 
 def _affine(x: Array, weight: Array | None, bias: Array | None = None) -> Array:
@@ -97,7 +97,7 @@ def _affine(x: Array, weight: Array | None, bias: Array | None = None) -> Array:
 def layer_norm(
     x: Array, shape: list[int], weight: Any, bias: Any, epsilon: float, *_: Any
 ) -> Array:
-    return _affine(_standardised(x, tuple(range(-len(shape), 0)), epsilon)[0], weight, bias)
+    return _affine(_standardised(x, tuple(range(-len(shape), 0)), epsilon), weight, bias)
 
 
 @rule("rms_norm", precision="full")
@@ -111,7 +111,7 @@ def rms_norm(x: Array, shape: list[int], weight: Any, epsilon: float | None) -> 
 @rule("group_norm", precision="full", layout="channels_last")
 def group_norm(x: Array, groups: int, weight: Any, bias: Any, epsilon: float, *_: Any) -> Array:
     grouped = x.reshape(x.shape[0], -1, groups, x.shape[-1] // groups)
-    return _affine(_standardised(grouped, (1, 3), epsilon)[0].reshape(x.shape), weight, bias)
+    return _affine(_standardised(grouped, (1, 3), epsilon).reshape(x.shape), weight, bias)
 
 
 def _channel_norm(first_axis: int) -> Callable[..., list[Any]]:
@@ -133,7 +133,12 @@ def _channel_norm(first_axis: int) -> Callable[..., list[Any]]:
             scale = _affine(lax.rsqrt(running_variance + epsilon), weight)
             return [_affine(x - running_mean, scale, bias).astype(x.dtype), *running]
         axes = tuple(range(first_axis, x.ndim - 1))
-        standard, mean, variance = _standardised(x, axes, epsilon)
+        wide = x.astype("float32")
+        mean = wide.mean(axes, keepdims=True)
+        # The mean's gradient joins the bias's, so that the way back takes two sums and not four.
+        centred, drift = wide - lax.stop_gradient(mean), mean - lax.stop_gradient(mean)
+        variance = jnp.square(centred).mean(axes, keepdims=True)
+        scale = _affine(lax.rsqrt(variance + epsilon), weight)
         if running_mean is not None:
             count = math.prod(x.shape[axis] for axis in axes)
             seen = lax.stop_gradient((mean, variance * count / (count - 1)))
@@ -141,7 +146,7 @@ def _channel_norm(first_axis: int) -> Callable[..., list[Any]]:
                 (1 - momentum) * old + momentum * new.reshape(-1, x.shape[-1]).mean(0)
                 for old, new in zip(running, seen, strict=True)
             ]
-        return [_affine(standard, weight, bias).astype(x.dtype), *running]
+        return [_affine(centred, scale, _affine(-drift, scale, bias)).astype(x.dtype), *running]
 
     return norm
 
