@@ -1,4 +1,4 @@
-import importlib
+import builtins
 import pickle
 import sys
 
@@ -8,34 +8,36 @@ from tpufit.runtime.postponed_imports import postponing
 
 
 @pytest.fixture
-def packages(tmp_path, monkeypatch):
+def names_after(tmp_path, monkeypatch):
     (tmp_path / "heavy").mkdir()
-    (tmp_path / "heavy/__init__.py").write_text("")
+    (tmp_path / "heavy/__init__.py").write_text("VALUE = 3\n")
     (tmp_path / "heavy/part.py").write_text("VALUE = 7\n")
-    (tmp_path / "whole_user.py").write_text("from heavy import part\n")
-    (tmp_path / "name_user.py").write_text("from heavy.part import VALUE\n")
     monkeypatch.syspath_prepend(tmp_path)
-    yield
-    for name in ("heavy", "heavy.part", "whole_user", "name_user"):
+    stock = builtins.__import__
+
+    def run(statement, module="framework.inner"):
+        names = {"__name__": module}
+        with postponing(["heavy", "heavy.part", "absent", "pickle"], importer="framework"):
+            exec(statement, names)
+        return names
+
+    yield run
+    assert builtins.__import__ is stock
+    for name in ("heavy", "heavy.part"):
         sys.modules.pop(name, None)
 
 
-def test_a_postponed_module_loads_at_its_first_use(packages):
-    with postponing("heavy.part"):
-        part = importlib.import_module("whole_user").part
-    assert "heavy.part" not in sys.modules
-    assert part.VALUE == 7 and "VALUE" in dir(part)
-    assert pickle.loads(pickle.dumps(part)) is sys.modules["heavy.part"] is not part
+def test_a_postponed_module_loads_at_its_first_use(names_after):
+    names = names_after("import heavy; from heavy import part")
+    assert "heavy" not in sys.modules
+    assert (names["heavy"].VALUE, names["part"].VALUE) == (3, 7)
+    assert "VALUE" in dir(names["part"])
+    assert pickle.loads(pickle.dumps(names["part"])) is sys.modules["heavy.part"]
 
 
-def test_a_use_inside_the_block_gets_the_real_module_and_leaves_it(packages):
-    with postponing("heavy.part"):
-        assert importlib.import_module("name_user").VALUE == 7
-    assert sys.modules["heavy.part"].__file__.endswith("part.py")
-
-
-def test_a_missing_package_still_fails_to_import_and_a_loaded_one_stays():
-    with postponing("not_installed_anywhere", "pickle"):
-        assert sys.modules["pickle"] is pickle
-        with pytest.raises(ImportError):
-            importlib.import_module("not_installed_anywhere")
+def test_other_imports_are_as_ever(names_after):
+    assert names_after("import heavy", module="bystander")["heavy"] is sys.modules["heavy"]
+    assert names_after("from heavy.part import VALUE")["VALUE"] == 7
+    assert names_after("import pickle")["pickle"] is pickle
+    with pytest.raises(ImportError):
+        names_after("import absent")

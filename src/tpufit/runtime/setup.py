@@ -106,7 +106,7 @@ def setup(
 
     import jax
 
-    with postponing(*UNUSED_BY_TRAINING):
+    with postponing(UNUSED_BY_TRAINING, importer="keras"):
         import keras
 
     from tpufit.models.keras import portable_kernels
