@@ -37,7 +37,7 @@ from tpufit.cli.trick_options import (
 )
 from tpufit.console import is_silent
 from tpufit.errors import EXIT_RESUMABLE, TpufitError, quoted
-from tpufit.runtime.collector import importing_for_good
+from tpufit.runtime.collector import collecting_seldom, importing_for_good
 from tpufit.scores import NAMES, metric_named
 
 if TYPE_CHECKING:
@@ -157,7 +157,7 @@ def train(
             from tpufit.training.fit import FitOptions, fit_until_stopped
 
         load = functools.partial(
-            load_job,
+            collecting_seldom()(load_job),  # A script may import torch.
             target,
             epochs=epochs,
             batch_size=batch_size,

@@ -11,11 +11,13 @@ _has_frozen = False
 def collecting_seldom() -> Iterator[None]:
     """For importing, building and tracing, which make millions of objects and hold no batches."""
     before = gc.get_threshold()
-    gc.set_threshold(before[0] and max(before[0], 100_000), *before[1:])
+    seldom = (before[0] and max(before[0], 100_000), *before[1:])
+    gc.set_threshold(*seldom)
     try:
         yield
     finally:
-        gc.set_threshold(*before)
+        if gc.get_threshold() == seldom:  # Otherwise the user's code has chosen its own.
+            gc.set_threshold(*before)
 
 
 @contextlib.contextmanager

@@ -249,7 +249,7 @@ def _train(
         record.status, record.final_step = "training", None
         _write_record(run_dir, record)
         _begin_compiling(job, program, meter)
-        with run_directory.explaining_write_errors(run_dir):
+        with run_directory.explaining_write_errors(run_dir), collecting_seldom():
             probed = probe_inputs(program)
             if is_first_host():
                 write_model(run_dir, program.model, input_columns(program.workload.columns, probed))
@@ -305,6 +305,7 @@ def _train(
     return run
 
 
+@collecting_seldom()
 def _begin_compiling(job: Job, program: Program, meter: Meter) -> None:
     """Have the train step compile, or load from the cache, while the state is made or restored."""
     has_one_shape = not any(column.bucketed for column in program.workload.columns.values())

@@ -112,7 +112,7 @@ def initial_value(variable: Any, sharding: Any) -> jax.Array:
     """
     source = source_of(variable)
     is_elementwise = isinstance(source, _ELEMENTWISE) and _is_repeatable(source)
-    if is_elementwise and is_large(variable) and _seeds_as_expected():
+    if is_elementwise and is_large(variable) and (type(source) in _FILLS or _seeds_as_expected()):
         return _generated(source, tuple(variable.shape), variable.dtype, sharding)
     return put(whole_value(variable), sharding)
 
