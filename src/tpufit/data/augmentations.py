@@ -29,7 +29,7 @@ _TO_YIQ = np.array([[0.299, 0.587, 0.114], [0.596, -0.274, -0.322], [0.211, -0.5
 _FROM_YIQ = np.linalg.inv(_TO_YIQ)
 _CROP_ATTEMPTS = range(10)
 # `Box` without its constructor in Python, for the loop that every photo goes through.
-_box = functools.partial(tuple.__new__, Box)
+_box: Callable[[tuple[int, ...]], Any] = functools.partial(tuple.__new__, Box)
 _ERASED_RATIOS = (0.3, 1 / 0.3)
 _AXES_FROM_THE_END = {"horizontal": 1, "vertical": 2, "depth": 3}
 _OPENCV_DTYPES = frozenset(map(np.dtype, ("uint8", "uint16", "int16", "float32", "float64")))

@@ -13,6 +13,7 @@ from tpufit.columns import Arrays, Column
 from tpufit.data.augmentations import (
     Compose,
     RandomFlip,
+    RandomResizedCrop,
     augmented,
     put_row,
     steps_of,
@@ -121,14 +122,13 @@ class Feed:
                 "the data is not read by index, as single examples of one shape",
                 'Pass cache="folder" too, or leave it out. A DataLoader has num_workers for this.',
             )
-        rest = _divided(augment)[1]
+        steps: Any = augment.steps if type(augment) is Compose else ()
         is_crop_and_mirror = (
-            self._is_fused
-            and type(augment) is Compose
-            and augment.steps[1:] == rest.steps
-            and repr(rest) == repr(Compose(RandomFlip()))
+            [type(step) for step in steps] == [RandomResizedCrop, RandomFlip]
+            and steps[1].directions == ("horizontal",)
+            and self._is_fused
         )
-        if not _python_sources(source) and (is_crop_and_mirror or not rest.steps):
+        if not _python_sources(source) and (is_crop_and_mirror or not _divided(augment)[1].steps):
             return (
                 "no Python source or augmentation is there to run in them",
                 "Leave it out: threads read and crop the data on every core.",

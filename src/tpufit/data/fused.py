@@ -107,7 +107,7 @@ class FusedSteps:
 
 
 def _crop(
-    images: Sequence[np.ndarray | StoredImage],
+    images: Sequence[Any],
     boxes: list[Box],
     size: tuple[int, int],
     mirrored_runs: Sequence[np.ndarray | None],

@@ -51,7 +51,7 @@ class _OpenFile:
 
     def read_at(self, start: int, out: np.ndarray) -> int:
         if _HAS_PREADV:
-            return os.preadv(self.descriptor, (out,), start)
+            return os.preadv(self.descriptor, [out.data], start)
         with self._seeking:
             self._file.seek(start)
             return self._file.readinto(out.data)
