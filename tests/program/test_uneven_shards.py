@@ -21,9 +21,17 @@ ODD = (131, 133)
 DATA = table(16)
 
 
+class SquaredMean(keras.Regularizer):
+    def __call__(self, weights):
+        return keras.ops.mean(weights + 1) ** 2
+
+    def get_config(self):
+        return {}
+
+
 def odd():
     # LAMB and the clipping take norms, and the penalty a mean, all of which padding would change.
-    dense = keras.layers.Dense(ODD[1], kernel_regularizer=lambda w: keras.ops.mean(w + 1) ** 2)
+    dense = keras.layers.Dense(ODD[1], kernel_regularizer=SquaredMean())
     optimizer = keras.optimizers.Lamb(0.01, epsilon=1e-3, global_clipnorm=0.5)
     return classifier(dense, width=ODD[0], optimizer=optimizer)
 

@@ -1,9 +1,12 @@
 """The fingerprint of a dataset with digests follows its rows, and not its shards."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 from support.datasets import write
 
+import tpufit
 from tpufit.store.row_digests import known_by_files
 
 # Shards of a few rows take bits, bytes or floats, as their values allow.
@@ -18,6 +21,12 @@ def fingerprint(out, x=X, ids=IDS, **options):
 @pytest.mark.parametrize("shard_bytes", [1, 600, 1100, 1 << 20])
 def test_every_cut_gives_the_value_that_runs_have_stored(tmp_path, shard_bytes):
     assert fingerprint(tmp_path / "out", shard_bytes=shard_bytes) == "d7dfb263db3692b7"
+
+
+def test_the_stored_format_opens_with_that_value():
+    dataset = tpufit.Dataset(Path(__file__).parents[1] / "fixtures/digests-v1")
+    np.testing.assert_array_equal(dataset.read(np.arange(8))["x"], X)
+    assert dataset.fingerprint() == "d7dfb263db3692b7"
 
 
 def test_any_change_to_the_rows_changes_it(tmp_path):
