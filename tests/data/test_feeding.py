@@ -154,10 +154,10 @@ def test_holds_of_any_length_get_their_true_share(monkeypatch, held, period):
         if now > 5000:
             probe.stop()
 
-    clock = types.SimpleNamespace(sleep=sleep, perf_counter=lambda: now, process_time=lambda: now)
+    clock = types.SimpleNamespace(sleep=sleep, perf_counter=lambda: now)
     monkeypatch.setattr(lock_time, "sys", types.SimpleNamespace(platform="starts no thread"))
     monkeypatch.setattr(lock_time, "time", clock)
     monkeypatch.setattr(lock_time, "_switches", lambda: switches)
-    probe = lock_time.LockProbe(interval=1)
+    probe = lock_time.LockProbe(interval=1, clock=lambda: now)
     probe._sample()
     assert probe.share == pytest.approx(held / period, rel=0.05)

@@ -7,6 +7,7 @@ last wait, holds of about one interval would weigh half as much again as they sh
 """
 
 import contextlib
+import functools
 import sys
 import threading
 import time
@@ -25,6 +26,7 @@ class LockProbe:
 
     Args:
         locks: Others under which threads take turns.
+        clock: The CPU time to take a share of, by default the process's.
     """
 
     def __init__(
@@ -32,8 +34,10 @@ class LockProbe:
         interval: float = _WATCHING_SECONDS,
         locks: Sequence[Any] = (),
         when: Callable[[], bool] = lambda: True,
+        clock: Callable[[], float] = time.process_time,
     ) -> None:
         self._interval, self._locks, self._when = interval, (TURNS, *locks), when
+        self._clock = clock
         self.samples, self._held, self._total = 0, 0.0, 0.0
         self._is_stopped = False
         if sys.platform == "linux":  # No other system counts switches by thread.
@@ -44,15 +48,17 @@ class LockProbe:
 
     @property
     def share(self) -> float | None:
-        """Of the process's CPU time, how much passed with a lock held. None if it is unknown."""
+        """Of the CPU time, how much passed with a lock held. None if it is unknown."""
         return self._held / self._total if self.samples >= _LEAST_SAMPLES and self._total else None
 
     def _sample(self) -> None:
         interval, tick, waking = self._interval, time.perf_counter(), 0.0
         while not self._is_stopped:
-            began, started, before = time.perf_counter(), time.process_time(), _switches()
+            began, started, before = time.perf_counter(), self._clock(), _switches()
             tick += interval
             time.sleep(max(tick - began, 1e-6))
+            if self._is_stopped:  # The thread whose clock it reads may be gone.
+                break
             switches, ended = _switches() - before, time.perf_counter()
             late = max(0, ended - tick)
             tick += late // interval * interval
@@ -60,7 +66,7 @@ class LockProbe:
                 late = max(0, late - 2 * waking)  # It woke from the sleep, and then from the wait.
             else:
                 waking = late
-            cores = (time.process_time() - started) / (ended - began)
+            cores = (self._clock() - started) / (ended - began)
             if switches and self._when():
                 # The ticks that passed while it waited for the lock would have found that held.
                 seconds = (1 + late // interval) * interval * cores
@@ -86,7 +92,11 @@ class Cost(NamedTuple):
 
 def cost_of(work: Iterable[int], seconds: float, locks: Sequence[Any] = ()) -> Cost | None:
     """Go through `work`, which yields counts of examples, for about `seconds` on this thread."""
-    probe, examples = LockProbe(_SAMPLING_SECONDS, locks), 0
+    if sys.platform != "linux":
+        return None
+    # The process's clock learns of other threads only at the kernel's ticks, which are too coarse.
+    own = functools.partial(time.clock_gettime, time.pthread_getcpuclockid(threading.get_ident()))
+    probe, examples = LockProbe(_SAMPLING_SECONDS, locks, clock=own), 0
     started, began = time.thread_time(), time.perf_counter()
     with contextlib.ExitStack() as stack:
         stack.callback(probe.stop)
