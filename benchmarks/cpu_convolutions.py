@@ -18,14 +18,15 @@ from jax import lax
 from tpufit.runtime import cpu_kernels
 
 
-def convolution(shape, size, filters, stride=1, groups=1):
+def convolution(shape, size, filters, stride=1, groups=1, stored="{}IO"):
     axes = "DHW"[: len(shape) - 2]
-    layout, strides = (f"N{axes}C", f"{axes}IO", f"N{axes}C"), [stride] * len(axes)
+    layout, strides = (f"N{axes}C", stored.format(axes), f"N{axes}C"), [stride] * len(axes)
+    lengths = {"I": shape[-1] // groups, "O": filters}
 
     def layer(x, kernel):
         return lax.conv_general_dilated(x, kernel, strides, "SAME", None, None, layout, groups)
 
-    return layer, shape, (*[size] * len(axes), shape[-1] // groups, filters)
+    return layer, shape, [lengths.get(axis, size) for axis in layout[1]]
 
 
 def max_pool(shape, size):
@@ -35,6 +36,9 @@ def max_pool(shape, size):
 
 LAYERS = {
     "3 x 3 on 2 x 2 x 512": convolution((32, 2, 2, 512), 3, 512),
+    "The same in PyTorch's order": convolution((32, 2, 2, 512), 3, 512, stored="OI{}"),
+    "3 x 3 on 4 x 4 x 256": convolution((32, 4, 4, 256), 3, 256),
+    "3 x 3 on 16 x 16 x 64": convolution((32, 16, 16, 64), 3, 64),
     "3 x 3, stride 2, on 4 x 4 x 256": convolution((32, 4, 4, 256), 3, 512, 2),
     "Depthwise 3 x 3 on 16 x 16 x 96": convolution((32, 16, 16, 96), 3, 96, 1, 96),
     "The same, stride 2": convolution((32, 16, 16, 96), 3, 96, 2, 96),
@@ -42,6 +46,7 @@ LAYERS = {
     "8 groups, 3 x 3 on 16 x 16 x 64": convolution((32, 16, 16, 64), 3, 64, 1, 8),
     "3 x 3 x 3 on 16 x 16 x 16 x 16": convolution((8, 16, 16, 16, 16), 3, 16),
     "The same to 32, stride 2": convolution((8, 16, 16, 16, 16), 3, 32, 2),
+    "3 x 3 x 3 on 4 x 4 x 4 x 128": convolution((4, 4, 4, 4, 128), 3, 128),
     "Max pool 3 x 3 on 32 x 32 x 64": max_pool((32, 32, 32, 64), 3),
 }
 

@@ -61,6 +61,7 @@ CASES = {
         (8, 3, 2, 2),
         convolution((2, 1), [(2, -1), (1, 0)], stored="OI{}", rhs_dilation=(2, 1)),
     ),
+    "wide": ((1, 4, 3, 64), (3, 2, 64, 2), convolution((1, 1), [(2, 0), (0, 1)])),
     "depthwise": ((2, 5, 4, 3), (3, 2, 1, 3), convolution((2, 1), [(1, 2), (0, 1)], 3)),
     "dilated": ((2, 9, 3), (3, 1, 3), convolution((2,), [(3, -1)], 3, rhs_dilation=(2,))),
     "grouped": ((2, 7, 4), (3, 2, 6), convolution((2,), "SAME", 2)),
@@ -98,7 +99,7 @@ def test_a_pool_gives_its_gradient_to_the_first_of_equals(
 
 @pytest.mark.parametrize(("stored", "shape"), [("{}IO", (3, 3, 16, 32)), ("OI{}", (32, 16, 3, 3))])
 def test_a_heavy_kernel_and_its_gradient_are_never_rearranged(stored, shape, at_any_size):
-    layer = with_gradients(convolution((1, 1), "SAME", stored=stored))
+    layer = with_gradients(convolution((2, 1), "SAME", stored=stored))
     lowered = layer.lower(whole_numbers(2, 3, 3, 16), whole_numbers(*shape))
     found = re.findall(r"= f32\[([\d,]+)\]\S* ([\w-]+)\(", lowered.compile(low_effort()).as_text())
     made = {kind for sizes, kind in found if math.prod(map(int, sizes.split(","))) == 9 * 16 * 32}
@@ -107,7 +108,7 @@ def test_a_heavy_kernel_and_its_gradient_are_never_rearranged(stored, shape, at_
 
 def test_shards_of_a_batch_are_never_gathered(at_any_size):
     by_row = NamedSharding(Mesh(jax.devices(), "rows"), PartitionSpec("rows"))
-    for name in ("volume", "depthwise", "cramped and wide"):
+    for name in ("volume", "depthwise", "wide"):
         x, kernel, function = CASES[name]
         x = jax.ShapeDtypeStruct((len(jax.devices()), *x[1:]), "float32", sharding=by_row)
         compiled = with_gradients(function).lower(x, whole_numbers(*kernel)).compile(low_effort())
@@ -130,7 +131,7 @@ def test_other_platforms_and_small_or_quick_convolutions_are_left_alone():
     assert is_rewritten(*cramped, "cpu")
     assert not is_rewritten(*cramped, "tpu") and not is_rewritten(*cramped, "cuda")
     assert not is_rewritten((2, 2, 2, 8), (3, 3, 8, 8), "cpu")
-    assert not is_rewritten((32, 16, 16, 64), (3, 3, 64, 64), "cpu")
+    assert not is_rewritten((32, 56, 56, 64), (3, 3, 64, 64), "cpu")
 
 
 @pytest.mark.parametrize(

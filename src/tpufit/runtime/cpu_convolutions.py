@@ -27,8 +27,10 @@ _LEAST_WORK = 1 << 20
 _MOST_COPIES = 81
 # With this many channels and few taps, a matrix product for each tap is worth its call.
 _WIDE, _MOST_PRODUCTS = 64, 9
-# Patches are worth making up to this many times the size of the kernel, or else of a strided input.
-_PATCHES_A_KERNEL, _PATCHES_AN_INPUT = 2, 3
+# Patches are worth making up to this many times the size of the kernel.
+_PATCHES_A_KERNEL = 2
+# A few copies of a feature map of up to this many numbers stay in the processor's cache.
+_CACHED = 1 << 19
 # Stands for the batch size that a bundle leaves open.
 _USUAL_ROWS = 32
 
@@ -160,10 +162,17 @@ def _kernel_gradient_product_for(
         return None
     if _suits_taps(layer, taken, made) and not taps_last:
         return _kernel_gradient_by_taps
-    is_sparse = taken >= _WIDE and taps <= _PATCHES_AN_INPUT * math.prod(a.stride for a in layer)
-    if is_sparse or positions <= _PATCHES_A_KERNEL * made:
-        return functools.partial(_kernel_gradient_from_patches, taps_last=taps_last)
-    return None
+    is_plain = all(a.stride == a.gap == 1 for a in layer)
+    from_patches = functools.partial(_kernel_gradient_from_patches, taps_last=taps_last)
+    if positions <= _PATCHES_A_KERNEL * made:
+        # XLA makes the input's patches in the forward pass, and keeps them until they are needed.
+        from_both = functools.partial(_kernel_gradient_from_both, split=len(layer))
+        return from_both if is_plain and not taps_last else from_patches
+    if taken < _WIDE or taps > _MOST_PRODUCTS or positions * max(taken, made) > _CACHED:
+        return None
+    if is_plain:
+        return functools.partial(_kernel_gradient_from_both, split=1)
+    return from_patches if max(a.stride for a in layer) > 1 else None
 
 
 def _rewrite_for(axes: _Axes, groups: int, taken: int, made: int) -> _Rewrite | None:
@@ -300,7 +309,7 @@ def _kernel_gradient_by_taps(x: Array, kernel: Array, axes: _Axes, groups: int) 
     return jnp.moveaxis(result.reshape(*taps, *nothing.shape), -2, 0)
 
 
-def _patches(x: Array, axes: _Axes, taps_last: bool) -> Array:
+def _patches(x: Array, axes: _Axes, taps_last: bool = False) -> Array:
     """For each output, all that it sees, in the order of the stored kernel."""
     patches = jnp.stack([*_shifted(x, axes, every=True).values()], -2)
     # To stack along the last axis would copy one number at a time.
@@ -346,6 +355,23 @@ def _kernel_gradient_from_patches(
     if taps_last:
         return jnp.moveaxis(_over_positions(gradient, patches).reshape(made, -1, *taps), 0, -1)
     return jnp.moveaxis(_over_positions(patches, gradient).reshape(*taps, -1, made), -2, 0)
+
+
+def _kernel_gradient_from_both(
+    x: Array, kernel: Array, axes: _Axes, groups: int, split: int
+) -> Array:
+    """With no strides, to shift the input one way is to shift the gradient the other.
+
+    The first `split` axes make patches of the gradient, and the others of the input. A 3 x 3
+    kernel then takes three copies of each, and not nine of one.
+    """
+    x, gradient, axes = _of_layer(x, kernel, axes)
+    back = [_Axis(a.outputs, a.taps, a.inputs, 1, 1, a.taps - 1 - a.before) for a in axes[:split]]
+    forth = [*(_Axis(a.inputs, 1, a.inputs, 1, 1, 0) for a in axes[:split]), *axes[split:]]
+    result = _over_positions(_patches(x, forth), _patches(gradient, back))
+    first, rest = [a.taps for a in axes[:split]], [a.taps for a in axes[split:]]
+    result = jnp.flip(result.reshape(math.prod(rest), x.shape[-1], math.prod(first), -1), 2)
+    return result.transpose(1, 2, 0, 3).reshape(x.shape[-1], *first, *rest, -1)
 
 
 def _depthwise(x: Array, kernel: Array, axes: _Axes, groups: int) -> Array:
