@@ -134,6 +134,11 @@ def test_other_platforms_and_small_or_quick_convolutions_are_left_alone():
     assert not is_rewritten((32, 56, 56, 64), (3, 3, 64, 64), "cpu")
 
 
+def test_a_convolution_along_no_axis_is_a_product(at_any_size):
+    x, kernel = whole_numbers(2, 3), whole_numbers(4, 3)
+    np.testing.assert_array_equal(lax.conv(x, kernel, (), "VALID"), x @ kernel.T)
+
+
 @pytest.mark.parametrize(
     "name", ["cramped", "cramped and wide", "depthwise", "grouped, transposed volume"]
 )

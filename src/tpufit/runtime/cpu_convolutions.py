@@ -3,6 +3,7 @@
 XLA is quick at a dense convolution in one or two dimensions whose kernel fits its input. A gradient
 is a convolution too: that of the input has holes between its inputs where there was a stride, and
 that of the kernel has a kernel as large as the output and an output as small as the kernel.
+
 Deep in a network the kernel outweighs the feature maps, and XLA's time goes on copying it into the
 order that its convolution wants. There, a matrix product reads and writes it as it is stored.
 
@@ -79,6 +80,8 @@ _Rewrite = Callable[[Array, Array, _Axes, int], Array]
 def quicker_convolution(lhs: Any, rhs: Any, out: Any, **settings: Any) -> Callable[..., Any] | None:
     """What computes `conv_general_dilated` for these abstract values sooner, if anything does."""
     (batch, channels, *space), (made, taken, *taps), places = settings["dimension_numbers"]
+    if not space or 0 in lhs.shape:
+        return None
     if not _are_known(lhs.shape[channels], *rhs.shape, *(lhs.shape[axis] for axis in space)):
         return None
     axes = [
@@ -95,10 +98,10 @@ def quicker_convolution(lhs: Any, rhs: Any, out: Any, **settings: Any) -> Callab
         )
     ]
     rows = out.shape[places[0]] if _are_known(out.shape[places[0]]) else _USUAL_ROWS
-    if rows * math.prod(a.outputs for a in axes) * rhs.size < _LEAST_WORK or not lhs.size:
+    if rows * math.prod(a.outputs for a in axes) * rhs.size < _LEAST_WORK:
         return None
     groups, widths = settings["feature_group_count"], (rhs.shape[taken], rhs.shape[made])
-    # JAX puts the layer's rows in front of its channels here, and calls them the channels.
+    # There, JAX has the layer's rows and channels in each other's place.
     is_kernel_gradient = batch > channels
     rewrite: Callable[..., Array] | None = None
     if settings["batch_group_count"] > 1:
