@@ -444,4 +444,5 @@ class _SizedAfterAugmenting(Resized):
         return self.parent._to_augment(augment, indices)
 
     def _filling(self, seed: int, augment: Augment | None) -> tuple[Fill, dict[str, Column]]:
-        return (super() if augment is None else self.parent)._filling(seed, augment)
+        fill = super()._filling if augment is None else self.parent._filling
+        return fill(seed, augment)

@@ -44,7 +44,7 @@ class Errand(Generic[Result]):
 
     def __call__(self, *arguments: Any) -> Result:
         try:
-            return pickle.loads(self._call)(*arguments)  # type: ignore[no-any-return]
+            return pickle.loads(self._call)(*arguments)
         finally:
             self._require_files()
 
@@ -67,10 +67,10 @@ class Errand(Generic[Result]):
 
 
 class Workers(NamedTuple):
-    """An executor or, without one, `count` threads or `processes` of this machine."""
+    """An executor or, without one, `size` threads or `processes` of this machine."""
 
     executor: Any
-    count: int = 1
+    size: int = 1
     processes: bool = False
 
     def run(
@@ -81,7 +81,7 @@ class Workers(NamedTuple):
         if self.executor is not None:
             yield from _run_unordered(self.executor, sent)
             return
-        with contextlib.closing(map_in_order(_perform, sent, self.count, self.processes)) as each:
+        with contextlib.closing(map_in_order(_perform, sent, self.size, self.processes)) as each:
             yield from enumerate(each)
 
     def run_in_order(self, tasks: Iterable[Callable[[], Result]]) -> Iterator[Result]:

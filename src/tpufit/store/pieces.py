@@ -170,7 +170,8 @@ class Piece(NamedTuple):
 
 def unfinished_packs(out: Path, bucket: BucketPath | None) -> dict[str, bool]:
     """The key of each pack into `out` that was cut short, and whether it was one in pieces."""
-    keys, receipts = {}, []
+    keys = {}
+    receipts: list[Path] = []
     for folder in staging_folders(out):
         with contextlib.suppress(TpufitError):
             keys[read_sealed(folder / JOURNAL)["key"]] = False
