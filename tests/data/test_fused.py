@@ -1,9 +1,11 @@
 """Augmenting photos in the batch gives what the steps give one example at a time."""
 
+import tracemalloc
+
 import cv2
 import numpy as np
 import pytest
-from support.datasets import write, write_photos
+from support.datasets import IMAGE_FEATURES, encode, write, write_photos
 
 import tpufit
 from tpufit.augment import (
@@ -63,6 +65,19 @@ def test_the_batches_are_those_of_the_separate_steps(sources, name, augment):
         batches.append({n: np.empty((20, *c.shape), c.dtype) for n, c in columns.items()})
         fill(np.arange(20) % len(source), np.arange(20) * 3, batches[-1])
     np.testing.assert_equal(*batches)
+
+
+def test_images_that_are_decoded_whole_are_not_all_held_at_once(tmp_path, monkeypatch):
+    monkeypatch.setenv("TPUFIT_DECODED_LIMIT", "0")
+    pixels, rows = np.zeros((400, 400, 3), np.uint8), np.arange(24)
+    source = write(tmp_path / "png", {"x": [encode(pixels, "PNG")] * 24}, None, IMAGE_FEATURES)
+    fill, _ = source._filling(0, RandomResizedCrop(8))
+    tracemalloc.start()
+    try:
+        fill(rows, rows, {"x": np.empty((24, 8, 8, 3), np.uint8)})
+        assert tracemalloc.get_traced_memory()[1] < 8 * pixels.nbytes
+    finally:
+        tracemalloc.stop()
 
 
 def test_steps_that_may_do_more_are_left_as_they_are(sources):

@@ -117,16 +117,19 @@ def _crop(
         (box.cut(image), None) if isinstance(image, np.ndarray) else image.plan_crop(box, size)
         for image, box in zip(images, boxes, strict=True)
     ]
-    methods = [interpolation(pixels.shape, size) for pixels, _ in plans]
+    methods = [interpolation(plan[0].shape, size) if plan else 0 for plan in plans]
     resize, flip, backwards = cv2.resize, cv2.flip, size[::-1]
     work = zip(plans, methods, list(out), mirrored_runs, strict=True)
-    for row, ((pixels, fetch), method, target, run) in enumerate(work):
-        if fetch:
+    for row, (plan, method, target, run) in enumerate(work):
+        pixels, fetch = plan or (None, None)
+        if fetch:  # Not by `fetched`, whose call would hold the lock for every photo.
             try:
                 fetch()
             except ValueError:
-                pixels = images[row].crop(boxes[row], size)
-                method = interpolation(pixels.shape, size)
+                pixels = None
+        if pixels is None:
+            pixels = images[row].crop(boxes[row], size)
+            method = interpolation(pixels.shape, size)
         resize(pixels, backwards, target, 0.0, 0.0, method)
         if run is not None:
             flip(run, 1, run)

@@ -24,6 +24,7 @@ _this_thread = threading.local()
 
 # Pixels, and the call that must fill them just before they are used, unless they are there. If that
 # raises ValueError, the image's `crop` has other ways. The call is mostly one of compiled code.
+# An image that must be decoded whole has no plan, or a batch's plans would hold all those pixels.
 PlannedCrop = tuple[np.ndarray, Callable[[], object] | None]
 
 
@@ -77,17 +78,12 @@ class EncodedImage(NamedTuple):
 
         They are valid until this thread's next crop.
         """
-        pixels, fetch = self.plan_crop(box, at_least)
-        try:
-            if fetch:
-                fetch()
-        except ValueError:
-            return box.cut(self.decode())
-        return pixels
+        pixels = fetched(self.plan_crop(box, at_least))
+        return box.cut(self.decode()) if pixels is None else pixels
 
-    def plan_crop(self, box: Box, at_least: tuple[int, int]) -> PlannedCrop:
+    def plan_crop(self, box: Box, at_least: tuple[int, int]) -> PlannedCrop | None:
         if not (frame := plain_jpeg_frame(self.content)):
-            return box.cut(self.decode()), None
+            return None
         content = memoryview(bytearray(self.content))
         return plan_jpeg_crop(content, frame, box, box.shrink_for(at_least))
 
@@ -117,6 +113,19 @@ class UnreadImage(NamedTuple):
         lines = _scratch(height * line)
         pixels = np.ndarray((height, width, 3), _BYTE, lines, 3 * left, (line, 3, 1))
         return pixels, functools.partial(read_into, start + top * line, lines)
+
+
+def fetched(plan: PlannedCrop | None) -> np.ndarray | None:
+    """The pixels of `plan`, unless there is none or it fails."""
+    if plan is None:
+        return None
+    pixels, fetch = plan
+    try:
+        if fetch:
+            fetch()
+    except ValueError:
+        return None
+    return pixels
 
 
 def plan_jpeg_crop(

@@ -21,6 +21,7 @@ from tpufit.store.encoded_images import (
     Box,
     EncodedImage,
     PlannedCrop,
+    fetched,
     plain_jpeg_frame,
     plan_jpeg_crop,
     plan_whole_jpeg,
@@ -133,15 +134,13 @@ class KeptImage:
         return pixels if pixels.flags.writeable else pixels.copy()
 
     def crop(self, box: Box, at_least: tuple[int, int]) -> np.ndarray:
-        pixels, fetch = self.plan_crop(box, at_least)
-        try:
-            if fetch:
-                fetch()
-        except ValueError:
-            return self._encoded().crop(box, at_least)
-        return pixels
+        if (pixels := fetched(self.plan_crop(box, at_least))) is not None:
+            return pixels
+        if self._shelf.frames[self.index] == _NOT_PLAIN:
+            return box.cut(self.shared(None, "whole"))
+        return self._encoded().crop(box, at_least)
 
-    def plan_crop(self, box: Box, at_least: tuple[int, int]) -> PlannedCrop:
+    def plan_crop(self, box: Box, at_least: tuple[int, int]) -> PlannedCrop | None:
         shelf, index, shrink = self._shelf, self.index, box.shrink_for(at_least)
         if self._file is None:
             if (pixels := shelf.pixels.get((index, shrink))) is not None:
@@ -152,7 +151,7 @@ class KeptImage:
             content = self._content().data
             frame = shelf.frames[index] = frame or plain_jpeg_frame(content) or _NOT_PLAIN
         if frame == _NOT_PLAIN:
-            return box.cut(self.shared(None, "whole")), None
+            return None
         if shelf.has_room and (whole := plan_whole_jpeg(content, frame, shrink)):
             return box.cut(whole[0], shrink), functools.partial(self._keep, shrink, *whole)
         return plan_jpeg_crop(content, frame, box, shrink)
