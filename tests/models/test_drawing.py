@@ -15,6 +15,7 @@ from tpufit.models.keras.drawing import drawn
         initializers.HeUniform(seed=2),
         initializers.VarianceScaling(2, "fan_out", "uniform", seed=3),
         initializers.RandomUniform(-0.1, 0.7, seed=4),
+        initializers.RandomUniform(-np.arange(7, dtype="float32"), 1.0, seed=5),
         initializers.Constant(0.5),
     ],
 )

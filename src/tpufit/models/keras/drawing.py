@@ -34,7 +34,8 @@ def drawn(initializer: Any, shape: tuple[int, ...], dtype: str) -> Any:
 def _for_one_row(initializer: Any, shape: tuple[int, ...]) -> Any:
     """An initializer that spreads one row as this one spreads `shape`, if there is any."""
     if type(initializer) in _WHATEVER_THE_SHAPE:
-        return initializer
+        # A mean or a bound for each column is broadcast against the true shape.
+        return None if any(map(np.ndim, vars(initializer).values())) else initializer
     if type(initializer).__call__ is not keras.initializers.VarianceScaling.__call__:
         return None
     fan_in, fan_out = fans(initializer, shape)
