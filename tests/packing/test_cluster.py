@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import shutil
 import signal
 import socket
 from concurrent.futures import BrokenExecutor, CancelledError, Future, ThreadPoolExecutor
@@ -264,11 +265,14 @@ def test_a_run_on_shards_without_digests_resumes_on_them_packed_again(tmp_path):
     assert first.fingerprint() != again.fingerprint()
 
     def train(data, epochs):
-        job = tpufit.Job(model=classifier, data=data, batch_size=16, epochs=epochs)
+        job = tpufit.Job(model=classifier, data=data, validation=data, batch_size=16, epochs=epochs)
         tpufit.fit(job, tmp_path / "run")
 
     train(first, 1)
+    before = shutil.copytree(tmp_path / "run", tmp_path / "before")
     train(again, 2)
+    for runs in ([before, tmp_path / "run"], [tmp_path / "run", before]):
+        assert len({run.validation for run in tpufit.compare(runs).runs}) == 1
     assert saved_steps(tmp_path / "run")[-1] == 4
     with pytest.raises(TpufitError, match="data content"):
         train(again.subset(range(31, -1, -1)), 3)

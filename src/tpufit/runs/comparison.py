@@ -119,14 +119,24 @@ def compare(runs: Sequence[PathLike]) -> Comparison:
     Example:
         print(tpufit.compare(["run"]))
     """
-    return Comparison([*map(_entry, listed_paths("runs", runs))])
+    aliases: dict[str, str] = {}
+    return Comparison([_entry(path, aliases) for path in listed_paths("runs", runs)])
 
 
-def _entry(path: str) -> Entry:
-    return _of_folds(path) if FoldsFolder(path).has(CV_FILE) else _of_run(path)
+def _entry(path: str, aliases: dict[str, str]) -> Entry:
+    return (_of_folds if FoldsFolder(path).has(CV_FILE) else _of_run)(path, aliases)
 
 
-def _of_run(path: str) -> Entry:
+def _first_met(fingerprints: Sequence[str | None], aliases: dict[str, str]) -> str | None:
+    """One text for data with several `fingerprints`, any of which an earlier run may have had."""
+    if not (own := [each for each in fingerprints if each]):
+        return None
+    first = next((aliases[each] for each in own if each in aliases), own[0])
+    aliases.update(dict.fromkeys(own, first))
+    return first
+
+
+def _of_run(path: str, aliases: dict[str, str]) -> Entry:
     with mirrors.mirrored(path, must_exist=True) as folder:
         record = RunRecord.read(folder)
         notes = RunNotes.read(folder, record.id)
@@ -139,6 +149,9 @@ def _of_run(path: str) -> Entry:
     kept = notes.kept_epoch if notes else kept
     released = {"batch_size": identity.get("batch size"), "seed": identity.get("seed")}
     validation = (identity.get("validation data") or {}).get("content")
+    fingerprints = [validation]
+    if notes:
+        fingerprints = [notes.validation or validation, notes.validation_by_files]
     return Entry(
         path=path,
         kind="run",
@@ -146,16 +159,16 @@ def _of_run(path: str) -> Entry:
         epochs=epochs,
         kept_epoch=kept,
         scores=scores_at(record.history, kept or epochs),
-        validation=(notes and notes.validation) or validation,
+        validation=_first_met(fingerprints, aliases),
         seconds=seconds,
         settings=(notes.settings if notes else released) | {"precision": record.precision},
     )
 
 
-def _of_folds(path: str) -> Entry:
+def _of_folds(path: str, aliases: dict[str, str]) -> Entry:
     record, folder = CrossValidation.read(path), FoldsFolder(path)
     started = [number for number in record.folds if folder.has(f"fold{number}/{RUN_FILE}")]
-    runs = [_of_run(folder.fold(number)) for number in started]
+    runs = [_of_run(folder.fold(number), aliases) for number in started]
     finished = [run for run in runs if run.status == "finished"]
     names = dict.fromkeys(name for run in finished for name in run.scores)
     scores = {n: float(np.mean([run.scores.get(n, math.nan) for run in finished])) for n in names}

@@ -20,6 +20,7 @@ class RunNotes:
         run: The id in run.json.
         settings: Numbers and short texts, by the names of the job's fields and recipe's options.
         validation: The same text for runs that validate on the same examples.
+        validation_by_files: That text as it would be had the dataset's shards no digests.
         kept_epoch: Counted from 1. None before the end, and where a callback or the optimizer
             left weights that are no one epoch's.
         no_review: Why a finished run has no `review`.
@@ -28,6 +29,7 @@ class RunNotes:
     run: str
     settings: dict[str, Any]
     validation: str | None = None
+    validation_by_files: str | None = None
     kept_epoch: int | None = None
     review: Review | None = None
     no_review: str | None = None

@@ -36,6 +36,7 @@ from tpufit.runs.review import (
     spaced,
     wrongness,
 )
+from tpufit.store.row_digests import known_by_files
 from tpufit.training import evaluation
 from tpufit.training.hosts import is_first_host
 from tpufit.training.prefetch import DeviceBatch
@@ -73,7 +74,9 @@ def begin_notes(job: Job, program: Program, run_dir: Path, record: RunRecord) ->
     plain = {name: _plain(value) for name, value in settings.items() if value is not None}
     notes = RunNotes(run=record.id, settings={n: v for n, v in plain.items() if v != ""})
     if workload.validation is not None:
-        notes.validation = fingerprint_alone(_whole(workload.validation))
+        notes.validation = fingerprint_alone(whole := _whole(workload.validation))
+        with known_by_files():
+            notes.validation_by_files = fingerprint_alone(whole)
     _write(notes, run_dir)
     return notes
 
