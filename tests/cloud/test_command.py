@@ -133,6 +133,14 @@ def test_a_subnetwork_brings_its_network_and_an_unread_one_is_tried(bucket, api,
     assert ("Warning" in result.stderr) != may_read
 
 
+@pytest.mark.usefixtures("nothing_shipped")
+def test_a_backbone_may_have_the_name_of_a_folder_here():
+    Path("facebook/dinov2-small").mkdir(parents=True)
+    options = ("--backbone", "facebook/dinov2-small", "--dry-run")
+    result = invoke("cloud", "run", "gs://private/packed", *PLACE, *options)
+    assert result.exit_code == 0 and "a published model of that name" in result.stderr
+
+
 def test_each_tier_keeps_to_its_zones_and_count():
     Path("jobs.txt").write_text("".join(f"FOLD={fold} train.py\n" for fold in range(3)))
     limits = ("--on-demand", 1, "--spot-count", 2, "--spot-zone", "europe-west4-b")

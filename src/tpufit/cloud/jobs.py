@@ -11,6 +11,7 @@ from pathlib import Path
 
 import xxhash
 
+from tpufit.console import say
 from tpufit.errors import TpufitError, quoted
 from tpufit.storage.bucket_path import BucketPath
 
@@ -18,6 +19,7 @@ from tpufit.storage.bucket_path import BucketPath
 TrainParser = Callable[[Sequence[str]], tuple[list[str], dict[str, str | None]]]
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL | re.ASCII)
+_MODEL_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _SET_BY_THE_FLEET = (
     *("--require", "--simulate", "--coordinator", "--hosts", "--host-index"),
     *("--time-limit", "--json"),
@@ -169,10 +171,14 @@ def _job(
     for flag in options.keys() & _SET_BY_THE_FLEET:
         raise TpufitError("bad-argument", f"{flag} is not for jobs in the cloud.", "Leave it out.")
     for flag in options.keys() & {"--backbone", "--weights", "--resume-from", "--init-from"}:
-        if os.path.lexists(str(options[flag])):
-            message = f"{flag} is {options[flag]}, on this machine, where a TPU cannot read it."
+        if not os.path.lexists(value := str(options[flag])):
+            continue
+        message = f"{flag} is {value}, on this machine, where a TPU cannot read it."
+        # A clone of a model, or a run of it, often has its name.
+        if flag != "--backbone" or not _MODEL_NAME.fullmatch(value):
             fix = "A run must be in a bucket. Pretrained weights are downloaded by the TPU itself."
             raise TpufitError("bad-argument", message, fix)
+        say(f"Warning: {message} The TPU will look for a published model of that name.")
     script, target = _locate(target)
     if script is None and ".py:" in (metric := options.get("--metric") or ""):
         raise TpufitError(
