@@ -151,3 +151,16 @@ def test_a_program_for_every_platform_still_takes_any_batch(name, at_any_size):
     with cpu_kernels.stock_kernels():
         expected = jax.jit(function)(*arrays)
     np.testing.assert_array_equal(exported.call(*arrays), expected)
+
+
+@pytest.mark.parametrize("pads", [(-1, 1), (-2, 1), (3, 0), (-7, 4)])
+def test_an_axis_that_is_cropped_and_padded_gives_the_plain_sums(pads):
+    def by_taps(x, kernel):
+        x = lax.pad(x, 0.0, [(0, 0, 0), (0, pads[1], 0), (0, 0, 0)])
+        x = lax.pad(x, 0.0, [(0, 0, 0), (pads[0], 0, 0), (0, 0, 0)])
+        return sum(x[:, tap : tap + x.shape[1] - 2] @ kernel[tap] for tap in range(3))
+
+    arrays = whole_numbers(2, 6, 24), whole_numbers(3, 24, 32)
+    found, expected = (with_gradients(f)(*arrays) for f in (convolution((1,), [pads]), by_taps))
+    for one, other in zip(found, expected, strict=True):
+        np.testing.assert_array_equal(one, other)

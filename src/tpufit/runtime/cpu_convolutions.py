@@ -127,6 +127,27 @@ def quicker_convolution(lhs: Any, rhs: Any, out: Any, **settings: Any) -> Callab
     return convolve
 
 
+def sound_convolution(lhs: Any, rhs: Any, out: Any, **settings: Any) -> Callable[..., Any] | None:
+    """XLA reads past the input if an axis is cropped at its start and padded at its end.
+
+    That is openxla/xla#48713. Gradients and the rewrites here can both ask for it.
+    """
+    space, padding = settings["dimension_numbers"].lhs_spec[2:], list(settings["padding"])
+    crops = {}
+    for place, (axis, (before, after)) in enumerate(zip(space, padding, strict=True)):
+        is_plain = settings["lhs_dilation"][place] == 1
+        if is_plain and _are_known(lhs.shape[axis], before, after) and before < 0 < after:
+            crops[axis] = min(-before, lhs.shape[axis])
+            padding[place] = (0, after + before + crops[axis])
+
+    def convolve(x: Array, kernel: Array) -> Array:
+        for axis, crop in crops.items():
+            x = lax.slice_in_dim(x, crop, None, axis=axis)
+        return lax.conv_general_dilated_p.bind(x, kernel, **settings | {"padding": tuple(padding)})
+
+    return convolve if crops else None
+
+
 def _product_for(
     axes: _Axes, rows: int, taken: int, made: int, taps_last: bool, is_transposed: bool
 ) -> _Rewrite | None:

@@ -18,6 +18,7 @@ from tpufit.runtime.cpu_convolutions import (
     quicker_convolution,
     quicker_max_pool,
     quicker_pool_gradient,
+    sound_convolution,
 )
 
 _DTYPES = ("float32", "bfloat16", "float16")
@@ -26,7 +27,7 @@ _wants_stock = contextvars.ContextVar("wants_stock", default=False)
 
 @functools.cache
 def install() -> None:
-    _prefer(primitives.conv_general_dilated_p, quicker_convolution)
+    _prefer(primitives.conv_general_dilated_p, quicker_convolution, sound_convolution)
     _prefer(primitives.reduce_window_max_p, quicker_max_pool)
     _prefer(primitives.select_and_scatter_add_p, quicker_pool_gradient)
 
@@ -41,19 +42,19 @@ def stock_kernels() -> Iterator[None]:
         _wants_stock.reset(token)
 
 
-def _prefer(primitive: Any, find_quicker: Callable[..., Any]) -> None:
+def _prefer(primitive: Any, *finders: Callable[..., Any]) -> None:
     try:
         rules = private_mlir._lowerings | private_mlir._platform_specific_lowerings["cpu"]
         stock = rules[primitive].rule
     except (AttributeError, KeyError):
-        return  # This JAX keeps its rules elsewhere. They give the same results, more slowly.
+        return  # This JAX keeps its rules elsewhere.
 
     def lower(context: Any, *operands: Any, **settings: Any) -> Any:
         values = (*context.avals_in, *context.avals_out)
         if not _wants_stock.get() and all(map(_is_plain, values)):
-            quicker = find_quicker(*values, **settings)
-            if quicker is not None:
-                return mlir.lower_fun(quicker, multiple_results=False)(context, *operands)
+            for find in finders:
+                if rewrite := find(*values, **settings):
+                    return mlir.lower_fun(rewrite, multiple_results=False)(context, *operands)
         return stock(context, *operands, **settings)
 
     mlir.register_lowering(primitive, lower, platform="cpu")
