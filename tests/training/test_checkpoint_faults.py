@@ -3,6 +3,7 @@
 import dataclasses
 import errno
 import shutil
+import time
 
 import jax
 import jax.numpy as jnp
@@ -45,6 +46,14 @@ def test_a_read_error_is_retried_and_proves_no_damage(trained, monkeypatch, caps
     assert error.value.code == "read-failed"
     assert tpufit.fit(keras_job(epochs=2), trained).step == 6
     assert "is finished" in capsys.readouterr().err and snapshot_of(trained) == before
+
+
+def test_no_deleting_of_an_unfinished_save_outlives_the_opening(tmp_path, monkeypatch):
+    (unfinished := tmp_path / "7.orbax-checkpoint-tmp").mkdir()
+    remove = shutil.rmtree
+    monkeypatch.setattr(shutil, "rmtree", lambda *a, **k: (time.sleep(0.1), remove(*a, **k)))
+    with array_folder.ArrayFolder(tmp_path, 1):
+        assert not unfinished.exists()
 
 
 @given(st.integers(0, 11), st.integers(0, 11), st.sampled_from(["float32", "bfloat16", "int8"]))

@@ -97,6 +97,9 @@ class ArrayFolder:
             self._manager = ocp.CheckpointManager(
                 mirrors.address(folder.resolve()), options=options, item_handlers=handlers
             )
+            # Newer Orbax deletes unfinished steps on a thread that outlives `close`. It would meet
+            # the deleting, or the first save, of whoever opens this folder next.
+            getattr(self._manager, "_maybe_await_cleanup_tmp_directory", lambda: None)()
 
     def __enter__(self) -> Self:
         self._stack = contextlib.ExitStack()
