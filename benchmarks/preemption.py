@@ -94,10 +94,12 @@ def kill_repeatedly(context, folder, run_dir, kills, is_saving):
         else:
             time.sleep(rng.uniform(0, 1.5))
         time.sleep(rng.uniform(0, 0.05))
-        os.kill(process.pid, number)
+        with contextlib.suppress(ProcessLookupError):  # Its output says why, below.
+            os.kill(process.pid, number)
         furthest = max([furthest, *steps])
         process.join()
-        assert process.exitcode in (75, -number), (folder / "output.txt").read_text()[-2000:]
+        if process.exitcode not in (75, -number):
+            sys.exit(f"{(folder / 'output.txt').read_text()[-4000:]}\nExit code {process.exitcode}")
         tally[number.name] += 1
         tally["left a save unfinished"] += is_saving()
     return tally, furthest // STEPS_PER_EPOCH + 2

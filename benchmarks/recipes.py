@@ -85,7 +85,8 @@ def questions(data, work):
         print(scores, file=sys.stderr)
         return scores["f1"] / 100
 
-    untrained = job.model(tpufit.BuildContext(dataset.columns["x"], classes=None, pretrained=True))
+    context = tpufit.BuildContext(input_spec=dataset.columns["x"], classes=None, pretrained=True)
+    untrained = job.model(context)
     before = f1(untrained.predict_on_batch)
     return f1(tpufit.fit(job, work / "run").predict), before + 0.10
 

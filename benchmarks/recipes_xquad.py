@@ -30,7 +30,9 @@ def without_most_padding(spec):
     def model(length):
         ids, encoder = keras.Input((length,), dtype="int32"), Encoder(READER)
         vectors = encoder.build(length, pad_id=spec["pad_id"], separator_id=separator_id(spec))(ids)
-        return keras.Model(ids, Objective("span", 0).head(vectors, weights=encoder.span_head()))
+        return keras.Model(
+            ids, Objective("span", 0).head(vectors, weights=encoder.checkpoint.span_head())
+        )
 
     def run(inputs):
         logits = np.zeros((len(inputs["x"]), 2, spec["length"]), np.float32)
