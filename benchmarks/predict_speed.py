@@ -91,6 +91,7 @@ def main():
                 seconds[name].append(timed(command, environment))
                 with out.open(newline="") as file:
                     labels[name] = dict(list(csv.reader(file))[1:])
+                out.unlink()  # tpufit would not replace the file that the peer wrote.
     for name in commands:
         same = sum(labels[name][photo] == label for photo, label in labels["Keras"].items())
         speed = min(seconds["Keras"]) / min(seconds[name])
