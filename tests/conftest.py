@@ -1,7 +1,4 @@
-"""Every test runs offline, on 8 simulated devices; child processes inherit the switches.
-
-With TPUFIT_TEST_GPU=1 they run on an NVIDIA GPU instead.
-"""
+"""Every test runs offline, on 8 simulated devices; child processes inherit the switches."""
 
 import atexit
 import gc
@@ -11,7 +8,6 @@ import signal
 import tempfile
 from importlib import metadata
 from pathlib import Path
-from unittest import mock
 
 import pytest
 from hypothesis import settings
@@ -54,15 +50,6 @@ if Version(metadata.version("jaxlib")) < Version("0.11"):
     os.environ.setdefault(
         "XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
     )
-ON_GPU = os.environ.get("TPUFIT_TEST_GPU") == "1"
-if ON_GPU:
-    os.environ.update(
-        JAX_PLATFORMS="cuda,cpu",
-        XLA_PYTHON_CLIENT_PREALLOCATE="false",
-        # The tests compare bit for bit, or at the tolerances of float32.
-        XLA_FLAGS="--xla_gpu_deterministic_ops=true",
-        JAX_DEFAULT_MATMUL_PRECISION="highest",
-    )
 for _credentials in ("GOOGLE_APPLICATION_CREDENTIALS", "CLOUDSDK_CONFIG"):
     os.environ.pop(_credentials, None)
 # A shell starts its background jobs with Ctrl-C ignored.
@@ -82,15 +69,6 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     gc.freeze()
-
-
-@pytest.fixture(scope="session", autouse=ON_GPU)
-def float32_by_default():
-    with (
-        mock.patch("tpufit.runtime.setup.default_precision", return_value="float32"),
-        mock.patch("tpufit.models.building.default_precision", return_value="float32"),
-    ):
-        yield
 
 
 @pytest.fixture
