@@ -447,10 +447,13 @@ def abstract(variables: Any, shardings: Any = None) -> Any:
     return jax.tree.map(describe, variables, *([shardings] if shardings else []))
 
 
+def array_bytes(shape: Sequence[int], dtype: Any) -> int:
+    return math.prod(shape) * jnp.dtype(dtype).itemsize
+
+
 def total_bytes(arrays: Any) -> int:
     """Of a tree of variables, arrays or their abstract forms, over all devices."""
-    leaves = jax.tree.leaves(arrays)
-    return sum(math.prod(leaf.shape) * jnp.dtype(leaf.dtype).itemsize for leaf in leaves)
+    return sum(array_bytes(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(arrays))
 
 
 def padded_shape(shape: Sequence[int], sharding: Any) -> tuple[int, ...]:

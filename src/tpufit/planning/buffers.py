@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from tpufit.console import format_bytes
 from tpufit.findings import Finding
+from tpufit.models.interface import array_bytes
 from tpufit.planning.compilation import Buffer, Compilation
 from tpufit.planning.inspection import LayerNames
-from tpufit.planning.search import array_bytes
 from tpufit.program.program import Program
 from tpufit.runtime import jaxprs
 

@@ -6,9 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import jax.numpy as jnp
-
-from tpufit.models.interface import State, padded_shape
+from tpufit.models.interface import State, array_bytes, padded_shape
 from tpufit.planning.compilation import Compilation, Effort
 from tpufit.program.placement import Placement
 from tpufit.program.plan import Plan
@@ -62,10 +60,6 @@ class Shapes:
             rows=math.ceil(rows / plan.microbatches / devices),
             accumulates=plan.microbatches > 1,
         )
-
-
-def array_bytes(shape: Sequence[int], dtype: Any) -> int:
-    return math.prod(shape) * jnp.dtype(dtype).itemsize
 
 
 def _shard_bytes(variables: Sequence[Any], shardings: Sequence[Any]) -> int:

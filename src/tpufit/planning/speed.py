@@ -16,8 +16,9 @@ from tpufit.data.source import BatchLayout
 from tpufit.findings import Finding, counted
 from tpufit.hardware.catalogue import Slice
 from tpufit.hardware.detection import usable_cores
+from tpufit.models.interface import array_bytes
 from tpufit.planning.compilation import Compilation
-from tpufit.planning.search import Footprint, array_bytes
+from tpufit.planning.search import Footprint
 from tpufit.program.workload import Workload
 from tpufit.runs.verdicts import LOCK_SECONDS_WORTH_A_PROCESS, MOST_ADVISED_PROCESSES, processes_fix
 

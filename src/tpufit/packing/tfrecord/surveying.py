@@ -84,7 +84,10 @@ def survey_records(
 
 
 def _survey(
-    spans: Sequence[Span], label: str | None, skip_bad: bool, advance: Callable[[], object] = int
+    spans: Sequence[Span],
+    label: str | None,
+    skip_bad: bool,
+    advance: Callable[[], object] = lambda: None,
 ) -> Survey:
     survey = Survey(label)
     for span in spans:
